@@ -1,0 +1,46 @@
+"""What every task is in memory, whether it came from a recipe or from a user's file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gptcli.records import Record
+
+Format = Literal["classification", "entailment", "similarity", "multiple-choice"]
+AnswerStyle = Literal["letter", "lowercase-letter", "position-from-0", "position-from-1", "text"]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One row of a task.
+
+    Attributes:
+        texts: One text, or a pair. In multiple choice: the passage, then the question if there is one.
+        choices: The answers, in multiple choice.
+        label: The position of the class or of the right answer, a regression target, or None if hidden.
+        part: The part of the split that is also reported on its own, such as RACE's "middle".
+        index: The row's name in the publisher's file, for a submission.
+    """
+
+    texts: tuple[str, ...]
+    choices: tuple[str, ...] = ()
+    label: int | float | None = None
+    part: str | None = None
+    index: str | None = None
+
+
+class Layout(Record):
+    """Which columns of a user's file hold what. It is saved with the model, for `eval --file` and `predict`.
+
+    Attributes:
+        choice_columns: One column for each answer, or a single column that holds a list.
+        labels: The class names as the user spelt them. Empty in regression and multiple choice.
+        answer_style: How a multiple-choice label names its answer.
+    """
+
+    format: Format
+    text_columns: list[str]
+    label_column: str
+    choice_columns: list[str] = []
+    labels: list[str] = []
+    regression: bool = False
+    answer_style: AnswerStyle | None = None

@@ -1,0 +1,19 @@
+"""The two ways a job fails. Each message names the cause and the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """The input or the settings are wrong. The command line exits with 2."""
+
+
+class RunError(Exception):
+    """A run that started could not finish. The command line exits with 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known word, or lists them all."""
+    names = list(known)
+    nearest = get_close_matches(word, names, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."

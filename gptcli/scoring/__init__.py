@@ -1,0 +1,1 @@
+"""Metrics, perplexity and the zero-shot rules."""

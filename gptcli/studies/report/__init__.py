@@ -1,0 +1,1 @@
+"""A study's results as tables, claims and figures, in every output format."""

@@ -1,0 +1,1 @@
+"""Tasks, presets and studies, as YAML."""
