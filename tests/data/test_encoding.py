@@ -1,0 +1,85 @@
+import gzip
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gptcli.data.encoding import is_binary, open_text
+from gptcli.errors import UsageError
+
+TEXT = "A café’s menu, for 5 €\nand a second line\n"
+UNICODE_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def read(path, content, **options):
+    path.write_bytes(content)
+    with open_text(path, **options) as stream:
+        return stream.read()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", [*UNICODE_ENCODINGS, "cp1252"])
+def test_every_encoding_gives_the_same_text(tmp_path, encoding, pack):
+    assert read(tmp_path / "a.txt", pack(TEXT.encode(encoding))) == TEXT
+    assert not is_binary(tmp_path / "a.txt")
+
+
+def test_line_ends_are_translated_unless_asked(tmp_path):
+    assert read(tmp_path / "a.txt", b"a\r\nb\r") == "a\nb\n"
+    assert read(tmp_path / "a.txt", b"a\r\nb\r", newline="") == "a\r\nb\r"
+
+
+def test_an_empty_file_is_text(tmp_path):
+    assert read(tmp_path / "a.txt", b"") == ""
+
+
+def test_a_stray_nul_is_text(tmp_path):
+    assert read(tmp_path / "a.txt", f"{TEXT}\0".encode()) == f"{TEXT}\0"
+
+
+def test_a_late_windows_byte_garbles_nothing(tmp_path):
+    start = TEXT * 50_000
+    assert read(tmp_path / "a.txt", start.encode() + b"na\xefve " + TEXT.encode()) == start + "naïve " + TEXT
+
+
+def test_windows_text_that_is_partly_valid_utf8(tmp_path):
+    text = "„Ein Gruß“ für Jürgen"
+    assert read(tmp_path / "a.txt", text.encode("cp1252")) == text
+
+
+def test_chinese_utf16_without_a_mark(tmp_path):
+    text = "今天天气很好我们去公园\n明天也许会下雨\n"
+    assert read(tmp_path / "a.txt", text.encode("utf-16-le")) == text
+
+
+@pytest.mark.parametrize("content", [random.Random(0).randbytes(5_000), b"\0" * 100, b"%PDF-1.7\n", b"\0\1 and text"])
+def test_a_binary_file_is_refused(tmp_path, content):
+    with pytest.raises(UsageError, match=r"a\.txt is a binary file"):
+        read(tmp_path / "a.txt", content)
+    assert is_binary(tmp_path / "a.txt")
+
+
+def test_another_code_page_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read(tmp_path / "a.txt", "очень хороший новый фильм".encode("cp1251"))
+
+
+@pytest.mark.parametrize("repeats", [1, 50_000])
+def test_damage_names_the_file_wherever_it_is_met(tmp_path, repeats):
+    with pytest.raises(UsageError, match=r"a\.gz is a damaged gzip"):
+        read(tmp_path / "a.gz", gzip.compress(TEXT.encode() * repeats)[:-12])
+    with pytest.raises(UsageError, match=r"a\.txt is damaged utf-16"):
+        read(tmp_path / "a.txt", (TEXT * repeats).encode("utf-16")[:-1])
+
+
+def test_a_missing_file_is_a_usage_error(tmp_path):
+    with pytest.raises(UsageError, match=r"Cannot read .*a\.txt"):
+        open_text(tmp_path / "a.txt")
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.text(st.characters(exclude_categories=["Cs", "Cc"])), st.sampled_from(["utf-8", "utf-16", "utf-32"]))
+def test_any_text_reads_back(tmp_path_factory, text, encoding):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    assert read(path, f"a{text}".encode(encoding)) == f"a{text}"
