@@ -1,4 +1,4 @@
-"""The two ways a job fails. Each message names the cause and the way out."""
+"""The ways a job fails. Each message names the cause and the way out."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,14 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run that started could not finish. The command line exits with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which was saved first. The command line exits with 128 plus the signal's number."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

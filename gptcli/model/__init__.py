@@ -1,1 +1,28 @@
-"""The model."""
+"""The model. Importing this package registers it with the Auto classes of Transformers."""
+
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMultipleChoice,
+    AutoModelForSequenceClassification,
+)
+
+from gptcli.model.backbone import GptcliModel
+from gptcli.model.config import GptcliConfig
+from gptcli.model.language_model import GptcliForCausalLM
+from gptcli.model.task_models import GptcliForMultipleChoice, GptcliForSequenceClassification
+
+__all__ = [
+    "GptcliConfig",
+    "GptcliForCausalLM",
+    "GptcliForMultipleChoice",
+    "GptcliForSequenceClassification",
+    "GptcliModel",
+]
+
+AutoConfig.register(GptcliConfig.model_type, GptcliConfig)
+AutoModel.register(GptcliConfig, GptcliModel)
+AutoModelForCausalLM.register(GptcliConfig, GptcliForCausalLM)
+AutoModelForSequenceClassification.register(GptcliConfig, GptcliForSequenceClassification)
+AutoModelForMultipleChoice.register(GptcliConfig, GptcliForMultipleChoice)

@@ -1,0 +1,51 @@
+"""What the training loop asks of its data, and how an update is shared out and cut up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from gptcli.model.batch import TaskBatch, TextBatch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the work that one process does, and the most tokens it takes in one pass."""
+
+    micro_batch_tokens: int
+    rank: int = 0
+    processes: int = 1
+
+    def cut(self, items: Sequence[T], sizes: Sequence[int]) -> Iterator[list[T]]:
+        """Yield this process's items in micro-batches. An item over the budget goes alone."""
+        batch: list[T] = []
+        used = 0
+        mine = slice(self.rank, None, self.processes)
+        for item, size in zip(items[mine], sizes[mine], strict=True):
+            if batch and used + size > self.micro_batch_tokens:
+                yield batch
+                batch, used = [], 0
+            batch.append(item)
+            used += size
+        if batch:
+            yield batch
+
+
+class BatchSource(Protocol):
+    """An update's examples follow from its number and the seed alone, so a run resumes anywhere, on any hardware."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def examples_in(self, step: int) -> int: ...
+
+    def micro_batches(self, step: int, share: Share) -> Sequence[TextBatch | TaskBatch]: ...
+
+
+@lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

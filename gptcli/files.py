@@ -1,0 +1,59 @@
+"""Writes that a crash cannot leave half done, content fingerprints, and the cache folder."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.partial.{path.name}")
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def fingerprint(value: Any) -> str:
+    """Return a short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def cache_folder(kind: str) -> Path:
+    """Return a folder for what can be made again: under GPTCLI_CACHE, or else beside Hugging Face's cache."""
+    default_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    root = os.environ.get("GPTCLI_CACHE") or Path(os.environ.get("HF_HOME") or default_home) / "gptcli"
+    folder = Path(root).expanduser() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

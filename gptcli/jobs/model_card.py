@@ -1,0 +1,70 @@
+"""The README.md of a run folder or an export."""
+
+import html
+import re
+
+from gptcli.jobs.results import FinetuneResult, PretrainResult, Score
+from gptcli.model import GptcliConfig
+from gptcli.settings import Training
+
+_METHOD = 'the method of Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
+
+
+def markdown_text(text: str) -> str:
+    """Make users' text safe inside a Markdown line or table cell."""
+    return re.sub(r"([\\`*\[\]|$~]|(?<!\w)_|_(?!\w))", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+
+
+def card(config: GptcliConfig, facts: str, usage: str) -> str:
+    is_classifier = config.task_format is not None
+    if config.backbone == "lstm":
+        shape = f"An LSTM of {config.lstm_units:,} units"
+    else:
+        shape = f"A {config.norm}-norm Transformer decoder of {config.n_layer} layers"
+    tokens = f" It was pretrained on {config.pretraining_tokens:,} tokens." if config.pretraining_tokens else ""
+    return (
+        f"---\nlibrary_name: transformers\npipeline_tag: text-{'classification' if is_classifier else 'generation'}\n"
+        f"tags: [gptcli]\n---\n\n# {'Fine-tuned' if is_classifier else 'Language'} model\n\n"
+        f"{shape}, with width {config.n_embd}, context {config.n_positions} and a vocabulary of {config.vocab_size:,}, "
+        f"made with gptcli by {_METHOD}.{tokens}\n\n{facts}\n\n## Use\n\n{usage}\n"
+    )
+
+
+def pretraining_facts(result: PretrainResult) -> str:
+    return (
+        f"After {result.steps:,} updates, its loss on {result.val_tokens:,} held-out tokens of its corpus is "
+        f"{result.val_loss:.3f} nats for each token. It has {result.parameters:,} parameters."
+    )
+
+
+def finetuning_facts(result: FinetuneResult) -> str:
+    chosen = f" Epoch {result.best_epoch} was chosen on dev, which flatters the dev score." if result.best_epoch else ""
+    return (
+        f"It was fine-tuned on {result.train_examples:,} examples of {markdown_text(result.task)} for "
+        f"{result.steps:,} updates.{chosen}\n\n| Split | Examples | Metric | Score |\n|---|---|---|---|\n"
+        + "\n".join(row for score in (result, *result.other_splits) for row in _rows(score))
+    )
+
+
+def pretraining_card(config: GptcliConfig, settings: Training, result: PretrainResult) -> str:
+    usage = '```sh\ngptcli generate FOLDER "Once upon a time"\ngptcli finetune --task rte --model FOLDER\n```'
+    return card(config, pretraining_facts(result), usage + _where_settings_are(settings))
+
+
+def finetuning_card(config: GptcliConfig, settings: Training, result: FinetuneResult) -> str:
+    usage = "```sh\ngptcli eval FOLDER\ngptcli predict FOLDER rows.csv --out predictions.csv\n```"
+    return card(config, finetuning_facts(result), usage + _where_settings_are(settings))
+
+
+def _where_settings_are(settings: Training) -> str:
+    summary = f"Batch {settings.batch_size}, rate {settings.lr:g}, seed {settings.seed}"
+    return f"\n\n## Training\n\n{summary}. `run.json` has every setting.\n\n![Loss curves](loss.png)"
+
+
+def _rows(score: Score) -> list[str]:
+    size = f"{score.examples:,}" + (f" of {score.split_examples:,}" if score.examples < score.split_examples else "")
+    return [
+        f"| {markdown_text(score.split)} | {size} | {markdown_text(name)} | "
+        f"{'undefined' if value is None else f'{100 * value:.1f}'} |"
+        for name, value in score.metrics.items()
+    ]

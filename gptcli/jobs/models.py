@@ -1,0 +1,161 @@
+"""What `--model` names: a run folder, or stock weights in a folder or on the Hub. Loading never runs their code."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gptcli import hub
+from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import UsageError
+from gptcli.files import file_fingerprint, fingerprint, read_json
+from gptcli.model import GptcliConfig, GptcliForCausalLM, GptcliForMultipleChoice, GptcliForSequenceClassification, stock
+from gptcli.model.backbone import GptcliPreTrainedModel
+from gptcli.model.config import MODEL_FORMAT_VERSION
+from gptcli.model.task_models import TaskModel
+from gptcli.model.transfer import assemble
+from gptcli.training.run_folder import read_run
+
+log = logging.getLogger(__name__)
+
+PAPER_MODEL, GPT2_MODEL = "openai-community/openai-gpt", "openai-community/gpt2"
+_SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "layer_norm_epsilon")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model that has been found and checked. Its tokenizer and weights are read only when asked for."""
+
+    name: str
+    folder: Path
+    config: GptcliConfig
+    is_stock: bool
+    run: dict[str, Any] | None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.folder, self.name)
+        recorded = (self.run or {}).get("tokenizer_fingerprint", tokenizer.fingerprint)
+        if tokenizer.size > self.config.vocab_size or recorded != tokenizer.fingerprint:
+            raise UsageError(f"The tokenizer in {self.name} is not the one that its weights were trained with.")
+        return tokenizer
+
+    @cached_property
+    def fingerprint(self) -> str:
+        shape = [getattr(self.config, key) for key in _SHAPE]
+        return fingerprint([shape, self.tokenizer.fingerprint, [file_fingerprint(path) for path in self.weight_files()]])
+
+    def describe(self) -> str:
+        config = self.config
+        shape = f"{config.n_layer} layers" if config.backbone == "transformer" else f"LSTM of {config.lstm_units:,} units"
+        tokens = f", pretrained on {config.pretraining_tokens:,} tokens" if config.pretraining_tokens else ""
+        return f"Model: {self.name} ({shape}, width {config.n_embd}{tokens})"
+
+    def config_with(self, **changes: Any) -> GptcliConfig:
+        """Return the config of a new model on these weights, without what belonged to their task."""
+        of_task = ("id2label", "label2id", "problem_type", "task_format", "target_mean", "target_std", "architectures")
+        kept = {key: value for key, value in self.config.to_dict().items() if key not in of_task}
+        return GptcliConfig(**kept | changes)
+
+    def weight_files(self) -> list[Path]:
+        for pattern in ("model.safetensors", "model-*.safetensors", "pytorch_model.bin"):
+            if files := sorted(self.folder.glob(pattern)):
+                return files
+        raise UsageError(f"{self.name} has no weights: it needs model.safetensors or pytorch_model.bin.")
+
+    def weights(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for path in self.weight_files():
+            try:
+                weights |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+            except Exception as error:
+                raise UsageError(f"{path} is damaged, or holds more than plain tensors. It was not loaded.") from error
+        return stock.weights_from_stock(weights, self.name) if self.is_stock else weights
+
+    def language_model(self, **changes: Any) -> GptcliForCausalLM:
+        weights = {key: tensor for key, tensor in self.weights().items() if key != "score.weight"}
+        return assemble(GptcliForCausalLM, self.config_with(**changes), weights, self.name)
+
+    def task_model(self) -> TaskModel:
+        return assemble(task_model_class(self.config), self.config, self.weights(), self.name)
+
+
+def task_model_class(config: GptcliConfig) -> type[TaskModel]:
+    return GptcliForMultipleChoice if config.task_format == "multiple-choice" else GptcliForSequenceClassification
+
+
+def find_model(name: str | Path) -> StoredModel:
+    name, folder = str(name), Path(name)
+    if folder.is_dir():
+        run = read_run(folder)
+        if run is not None and run["status"] != "finished":
+            raise UsageError(f"The run in {name} is unfinished. Give its `gptcli {run['command']}` command again first.")
+        config, is_stock = _read_config(folder / "config.json", name)
+    elif folder.exists():
+        raise UsageError(f"{name} is a file. A model is the folder that holds config.json and the weights.")
+    elif hub.could_be_hub_id(name):
+        try:
+            config, is_stock = _read_config(hub.download_config(name), name)
+            folder, run = hub.download_model(name), None
+        except hub.HubError as error:
+            other = "" if name == GPT2_MODEL else f", or another Hub model, such as --model {GPT2_MODEL}"
+            raise UsageError(
+                f"The model {name} is not a folder here, and cannot be downloaded: {error}. "
+                f"Give --model a local folder (`gptcli pretrain` makes one){other}."
+            ) from error
+    else:
+        raise UsageError(f"The model folder {name} does not exist. `gptcli pretrain --out {name}` would make it.")
+    model = StoredModel(name, folder, config, is_stock, run)
+    model.weight_files()
+    return model
+
+
+def find_tokenizer(name: str | Path) -> Tokenizer:
+    if Path(name).is_dir():
+        return Tokenizer.load(Path(name), str(name))
+    if not hub.could_be_hub_id(str(name)) or Path(name).exists():
+        raise UsageError(f"--tokenizer takes a Hub id or a folder with tokenizer.json, and {name} is neither.")
+    try:
+        return Tokenizer.load(hub.download_model(str(name), weights=False), str(name))
+    except hub.HubError as error:
+        raise UsageError(f"The tokenizer {name} cannot be downloaded: {error}. Give --tokenizer a folder.") from error
+
+
+def save_model(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path, max_length: int) -> None:
+    model.save_pretrained(folder)
+    tokenizer.save(folder, max_length, for_task=model.config.task_format is not None)
+
+
+def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]:
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_of_text_id)
+    return ends | {"pad_token_id": tokenizer.id_of(tokenizer.pad_token(for_task))}
+
+
+def refuse_writing_over(model: StoredModel, out: Path) -> None:
+    if model.folder.resolve() == out.resolve() or out.resolve() / "checkpoints" in model.folder.resolve().parents:
+        raise UsageError(f"--out {out} is where the model itself lies. Use another --out.")
+
+
+def _read_config(path: Path, name: str) -> tuple[GptcliConfig, bool]:
+    try:
+        values = read_json(path)
+        model_type = values.get("model_type")
+    except FileNotFoundError as error:
+        raise UsageError(f"{name} is not a model: it has no config.json.") from error
+    except (ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged: it is not a JSON object.") from error
+    if model_type in stock.NORM_OF_TYPE:
+        return stock.config_from_stock(values, name), True
+    if model_type != GptcliConfig.model_type:
+        raise UsageError(
+            f'{name} is a model of type "{model_type}". gptcli takes its own run folders and models of type '
+            f"openai-gpt or gpt2, such as --model {GPT2_MODEL}."
+        )
+    if values.get("format_version", 1) > MODEL_FORMAT_VERSION:
+        raise UsageError(f"{name} has format version {values['format_version']}, which needs a newer gptcli.")
+    return GptcliConfig(**values), False

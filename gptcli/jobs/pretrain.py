@@ -1,0 +1,236 @@
+"""Pretrain a language model on a corpus (paper, section 3.1)."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from gptcli.data.corpus import Corpus, find_corpus
+from gptcli.data.text_batches import TextBatches
+from gptcli.data.token_cache import learn_tokenizer, tokenise
+from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import RunError, UsageError
+from gptcli.hardware import Hardware
+from gptcli.jobs.generate import Sampling, sample
+from gptcli.jobs.model_card import pretraining_card
+from gptcli.jobs.models import StoredModel, find_model, find_tokenizer, refuse_writing_over, save_model, special_token_ids
+from gptcli.jobs.results import PretrainResult
+from gptcli.model import GptcliConfig, GptcliForCausalLM
+from gptcli.records import Preset, find_recipe, read_recipe
+from gptcli.scoring.perplexity import perplexity, text_loss
+from gptcli.settings import PAPER_FINETUNE_LR, Execution, PretrainSettings, resolve
+from gptcli.training.curves import draw_losses
+from gptcli.training.logbook import read_log
+from gptcli.training.loop import Loop
+from gptcli.training.run import Run, open_run
+
+log = logging.getLogger(__name__)
+
+DEFAULT_OUT = Path("runs/pretrain")
+_CONFIG_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "norm": "norm", "backbone": "backbone"}
+_NEAR_UNIGRAM = 0.25  # nats
+_VALIDATIONS = 10
+
+
+@dataclass(frozen=True)
+class PretrainPlan:
+    """A run whose inputs are found and checked, before any slow step."""
+
+    sources: list[str]
+    corpus: Corpus
+    settings: PretrainSettings
+    execution: Execution
+    hardware: Hardware
+    start: StoredModel | None
+    tokenizer: Tokenizer | None  # None: learn one
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        fingerprints = {
+            "corpus": self.corpus.fingerprint,
+            "starting model": self.start and self.start.fingerprint,
+            "tokenizer": self.tokenizer and self.tokenizer.fingerprint,
+        }
+        return {"command": "pretrain", "settings": self.settings.model_dump(), "fingerprints": fingerprints}
+
+
+def pretrain(
+    corpus: str | Path | Sequence[str | Path] = (),
+    *,
+    preset: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    model: str | Path | None = None,
+    out: str | Path = DEFAULT_OUT,
+    overwrite: bool = False,
+    **settings: Any,
+) -> PretrainResult:
+    """Train, resume or report the run in `out`. No corpus means the built-in text. `settings` override the preset."""
+    sources = [corpus] if isinstance(corpus, str | Path) else corpus
+    return run_pretraining(plan_pretraining(sources, preset, tokenizer, model, settings), Path(out), overwrite)
+
+
+def plan_pretraining(
+    sources: Sequence[str | Path],
+    preset: str | Path | None,
+    tokenizer: str | Path | None,
+    model: str | Path | None,
+    overrides: Mapping[str, Any],
+) -> PretrainPlan:
+    recipe = read_recipe(Preset, find_recipe("preset", preset or "small")).settings
+    start = None if model is None else find_model(model)
+    inherited = {} if start is None else _settings_of(start, recipe, keep_rate=preset is not None)
+    settings, execution = resolve(PretrainSettings, recipe, inherited, overrides)
+    for key in ("layers", "width", "heads", "norm", "backbone", "vocab_size") if start else ():
+        if getattr(settings, key) != inherited[key]:
+            raise UsageError(f"{model} has {key}={inherited[key]}, which continued pretraining cannot change.")
+    if start and settings.context > start.config.n_positions:
+        raise UsageError(f"{model} has a context of {start.config.n_positions}, so context cannot be {settings.context}.")
+    taken = None if tokenizer is None else find_tokenizer(tokenizer)
+    if start and taken and taken.fingerprint != start.tokenizer.fingerprint:
+        raise UsageError(f"The tokenizer {tokenizer} is not the one that {model} was trained with. Leave out --tokenizer.")
+    hardware = Hardware(execution.device, execution.precision)
+    corpus = hardware.on_main(lambda: find_corpus(sources, text_column=settings.text_column, unwrap=settings.unwrap))
+    names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
+    return PretrainPlan(names, corpus, settings, execution, hardware, start, start.tokenizer if start else taken)
+
+
+def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> PretrainResult:
+    settings = plan.settings
+    if plan.start:
+        refuse_writing_over(plan.start, out)
+    shape = f"{settings.layers} layers" if settings.backbone == "transformer" else "LSTM"
+    log.info(plan.start.describe() if plan.start else f"Model: new ({shape}, width {settings.width})")
+    with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
+        if run.folder.result is not None:
+            log.info(f"The run in {out} is already finished.")
+            return PretrainResult(**run.folder.result | {"out": str(out)})
+        result = _train(plan, run)
+        run.finish(result.as_json())
+        return result
+
+
+def new_config(settings: PretrainSettings, vocab_size: int) -> GptcliConfig:
+    shape = {theirs: getattr(settings, ours) for ours, theirs in _CONFIG_KEYS.items()}
+    if settings.backbone == "lstm":
+        in_proportion = 16 * max(round(2048 * settings.width / 768 / 16), 1)
+        shape |= {"n_layer": 1, "lstm_units": settings.lstm_units or in_proportion, "use_cache": False}
+    return GptcliConfig(**shape, vocab_size=vocab_size, n_positions=settings.context, dropout=settings.dropout)
+
+
+def snapshot_steps(count: int, steps: int) -> list[int]:
+    """Return log-spaced steps over the last two orders of magnitude of the run."""
+    return sorted({max(round(step), 1) for step in np.geomspace(steps, max(steps / 100, 1), count)})
+
+
+def _settings_of(
+    start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool
+) -> dict[str, Any]:
+    config = start.config
+    inherited = {ours: getattr(config, theirs) for ours, theirs in _CONFIG_KEYS.items()}
+    inherited |= {"vocab_size": config.vocab_size, "finetune_lr": config.finetune_lr}
+    inherited["context"] = min(resolve(PretrainSettings, recipe, {"steps": 1})[0].context, config.n_positions)
+    # The default preset's rate is tuned for a small new model, and would wreck a large trained one.
+    return inherited if keep_rate else inherited | {"lr": config.finetune_lr or PAPER_FINETUNE_LR}
+
+
+def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
+    settings, hardware, out = plan.settings, plan.hardware, run.folder.path
+    tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
+    hardware.on_main(lambda: len(tokenise(plan.corpus, tokenizer).ids))
+    tokens = tokenise(plan.corpus, tokenizer)  # the others find it cached, unless their node has a disk of its own
+    batches = TextBatches(tokens.ids, settings.context, settings.val_share, settings.batch_size, settings.seed)
+    held_out = batches.held_out()
+    log.info(f"Corpus: {len(tokens.ids):,} tokens, of which {sum(map(len, held_out)):,} are held out.")
+    model = _starting_model(plan, tokenizer)
+    tokens_before = (plan.start.config.pretraining_tokens if plan.start else 0)
+
+    def save(tokens_seen: int, folder: Path) -> None:
+        model.config.pretraining_tokens = None if tokens_before is None else tokens_before + tokens_seen
+        save_model(model, tokenizer, folder, model.config.n_positions)
+
+    def after_update(loop: Loop) -> dict[str, float]:
+        step = loop.state.step
+        if step == 1:
+            run.write(lambda folder: tokenizer.save(folder, model.config.n_positions))
+        if settings.snapshots and step in snapshot_steps(settings.snapshots, loop.steps):
+            loop.require_finite_weights()
+            run.write(partial(save, loop.state.tokens), f"checkpoints/snapshot-{step:08d}")
+        interval = max(loop.steps // _VALIDATIONS, 50)
+        if step % interval:
+            return {}
+        sample_of_text = [stripe[: settings.context + 1] for stripe in held_out]
+        loss, _ = text_loss(model, sample_of_text, settings.context, settings.context, hardware)
+        if step == 4 * interval and step < loop.steps:
+            _warn_if_stuck(loss, tokens.unigram_loss, f"After {step:,} updates the")
+        return {"val_sample_loss": loss}
+
+    inputs = {"corpus": plan.sources, "model": plan.start and plan.start.name}
+    state = run.train(model, batches, settings, after_update, inputs=inputs, tokenizer_fingerprint=tokenizer.fingerprint)
+    val_loss, val_tokens = text_loss(model, held_out, settings.context, settings.context, hardware, "Validating")
+    if not math.isfinite(val_loss):
+        raise RunError(f"The held-out loss is not finite after step {state.step}, so nothing was saved. Lower --lr.")
+    _warn_if_stuck(val_loss, tokens.unigram_loss, "The")
+    prompt = [int(token) for token in held_out[len(held_out) // 2][:4]]
+    result = PretrainResult(
+        out=str(out),
+        steps=state.step,
+        parameters=model.num_parameters(),
+        tokens=state.tokens,
+        tokens_per_second=state.per_second(state.timed_tokens),
+        train_loss=state.train_loss,
+        val_loss=val_loss,
+        val_perplexity=perplexity(val_loss),
+        val_tokens=val_tokens,
+        unigram_loss=tokens.unigram_loss,
+        skipped_updates=state.skipped_updates,
+        sample=tokenizer.decode(prompt + sample(model, tokenizer, prompt, Sampling(max_new_tokens=60), hardware)).strip(),
+    )
+
+    def write_results(folder: Path) -> None:
+        if plan.execution.save_weights:
+            save(state.tokens, folder)
+        draw_losses(read_log(out), "Pretraining", folder / "loss.png")
+        (folder / "README.md").write_text(pretraining_card(model.config, settings, result), encoding="utf-8")
+
+    run.write(write_results)
+    return result
+
+
+def _own_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
+    """An unfinished run goes on with the tokenizer in its folder, whatever has become of the cache."""
+    recorded, folder = run.folder.record.get("tokenizer_fingerprint"), run.folder.path
+    if recorded and (folder / "tokenizer_config.json").exists():
+        tokenizer = Tokenizer.load(folder, str(folder))
+        if tokenizer.fingerprint != recorded:
+            raise UsageError(f"The tokenizer in {folder} is not the one that the run began with.")
+        return tokenizer
+    tokenizer = learn_tokenizer(plan.corpus, plan.settings.vocab_size)
+    if tokenizer.size < plan.settings.vocab_size:
+        log.info(f"The corpus fills only {tokenizer.size:,} of the vocabulary's {plan.settings.vocab_size:,} entries.")
+    return tokenizer
+
+
+def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausalLM:
+    torch.manual_seed(plan.settings.seed)
+    if plan.start:
+        model = plan.start.language_model(dropout=plan.settings.dropout)
+    else:
+        model = GptcliForCausalLM(new_config(plan.settings, tokenizer.size))
+    model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": plan.settings.finetune_lr})
+    model.generation_config = GenerationConfig.from_model_config(model.config)
+    return model
+
+
+def _warn_if_stuck(loss: float, unigram_loss: float, opening: str) -> None:
+    if loss > unigram_loss - _NEAR_UNIGRAM:
+        log.warning(
+            f"{opening} held-out loss is {loss:.2f}, and token frequencies alone give {unigram_loss:.2f} (the unigram "
+            "loss). The run is too short, or it is stuck: then lower --lr, or warm up longer with --set warmup=0.2."
+        )

@@ -1,0 +1,112 @@
+"""What the jobs return. `--json` prints these fields, and run.json stores them."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+Metrics = dict[str, float | None]
+
+
+class Result(BaseModel):
+    """Later versions may add fields, so unknown ones are passed over."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class PretrainResult(Result):
+    out: str
+    steps: int
+    parameters: int
+    tokens: int
+    tokens_per_second: float | None
+    train_loss: float | None
+    val_loss: float
+    val_perplexity: float | None
+    val_tokens: int
+    unigram_loss: float
+    skipped_updates: int
+    sample: str
+
+
+class ClassScore(Result):
+    label: str
+    precision: float | None
+    recall: float | None
+    f1: float | None
+    examples: int
+
+
+class Score(Result):
+    """A model's score on one split. `examples` were scored, out of `split_examples` in the whole split."""
+
+    task: str
+    split: str
+    examples: int
+    split_examples: int
+    metrics: Metrics
+    baseline: Metrics = {}  # always answering with this split's most common label, or chance in zero-shot
+    paper: Metrics = {}  # on the paper's test set
+    truncated: int = 0
+    predicts_one_class: bool = False
+    classes: list[ClassScore] = []
+    confusion: list[list[int]] = []  # rows are true classes and columns predicted ones, in the order of `classes`
+    submission: str | None = None
+
+
+class FinetuneResult(Score):
+    """The inherited fields are the dev score."""
+
+    out: str
+    model: str
+    steps: int
+    train_examples: int
+    train_split_examples: int
+    train_truncated: int
+    examples_per_second: float | None
+    train_loss: float | None
+    skipped_updates: int
+    best_epoch: int | None  # set if the weights were chosen by the dev score
+    other_splits: list[Score]
+
+
+class TextScore(Result):
+    task: None = None
+    split: None = None
+    examples: None = None
+    tokens: int
+    context: int
+    stride: int
+    metrics: Metrics
+
+
+class ZeroShotResult(Result):
+    """With one task, the first four fields are its own. With several, `metrics` is keyed `<metric>_<task>`."""
+
+    task: str | None
+    split: str | None
+    examples: int
+    metrics: Metrics
+    tasks: list[Score]
+
+
+class PredictResult(Result):
+    out: str
+    rows: int
+    truncated: int
+
+
+class GenerateResult(Result):
+    prompt: str
+    continuation: str
+    text: str
+    tokens: int
+    seed: int
+
+
+class ExportResult(Result):
+    out: str
+    architecture: str
+    url: str | None

@@ -1,0 +1,47 @@
+"""The log-probability of the ends of sequences, in flat batches. Perplexity and the zero-shot rules both use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gptcli.hardware import Hardware
+from gptcli.model import GptcliForCausalLM
+from gptcli.model.batch import Targets, TextBatch
+from gptcli.model.packing import as_indices, merge, pack
+from gptcli.scoring.batched import score_in_batches
+
+
+@dataclass(frozen=True)
+class Span:
+    """A sequence of which the last `scored` tokens count. At least one token comes before them."""
+
+    ids: np.ndarray
+    scored: int
+
+
+def span_log_probs(
+    model: GptcliForCausalLM, groups: Sequence[Sequence[Span]], hardware: Hardware, title: str | None
+) -> list[list[float]]:
+    """Return the summed log-probability of each span. The spans of a group run their common prefixes once."""
+
+    def score(numbers: list[int]) -> list[list[float]]:
+        spans = [span for number in numbers for span in groups[number]]
+        if model.config.can_share_prefixes:
+            rows = [merge([span.ids[:-1] for span in groups[number]]) for number in numbers]
+        else:
+            rows = [merge([span.ids[:-1]]) for span in spans]
+        flat, paths = pack(rows)
+        targets = as_indices([span.ids[len(span.ids) - span.scored :] for span in spans])
+        sources = as_indices([path[len(path) - span.scored :] for span, path in zip(spans, paths, strict=True)])
+        batch = TextBatch(flat, Targets(targets, torch.ones(len(targets)), sources))
+        per_token = model.flat_log_probs(batch.to(hardware.device)).cpu().double()
+        sums = (float(piece.sum()) for piece in per_token.split([span.scored for span in spans]))
+        return [[next(sums) for _ in groups[number]] for number in numbers]
+
+    def size(group: Sequence[Span]) -> int:
+        sequences = [span.ids[:-1] for span in group]
+        return len(merge(sequences)) if model.config.can_share_prefixes else sum(map(len, sequences))
+
+    return score_in_batches(model, [size(group) for group in groups], score, hardware, title)

@@ -1,0 +1,127 @@
+"""Settings, of two kinds: what a run is, and how it is carried out. Only the first kind decides the result.
+
+The descriptions here are the source of docs/settings.md.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gptcli.errors import UsageError, suggest
+from gptcli.records import Record, validate
+
+LENGTH_KEYS = ("steps", "epochs", "minutes")
+PAPER_FINETUNE_LR = 6.25e-5
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [] if value is None else value
+
+
+Names = Annotated[list[str], BeforeValidator(_split_commas)]
+
+
+class Execution(Record):
+    """How a run is carried out. These may change between tries of one run."""
+
+    device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field("auto", description="auto is bf16 where it is native.")
+    micro_batch_tokens: int | None = Field(None, ge=1, description="Tokens in one pass. Unset: sized from memory.")
+    threads: int | None = Field(None, ge=1, description="CPU threads for each process.")
+    gradient_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
+    compile: bool = Field(False, description="Compile the blocks with torch.compile.")
+    save_every: int | None = Field(None, ge=1, description="Also take a checkpoint every this many updates.")
+    save_minutes: float = Field(3, gt=0, description="Take a checkpoint at least this often.")
+    log_every: int = Field(1, ge=1, description="Updates between lines of metrics.jsonl.")
+    tracker: Names = Field([], description="Accelerate trackers to log to, such as tensorboard.")
+    save_weights: bool = Field(True, description="Keep the final weights. Study cells turn this off.")
+
+
+class Training(Record):
+    """What pretraining and fine-tuning have in common. The defaults are the paper's."""
+
+    steps: int | None = Field(None, ge=1, description="Length in updates. Of several lengths, the shortest holds.")
+    epochs: float | None = Field(None, gt=0, description="Length in passes over the data.")
+    batch_size: int = Field(64, ge=1, description="Examples in one update, over all processes.")
+    lr: float = Field(2.5e-4, gt=0, description="Peak learning rate of AdamW.")
+    schedule: Literal["cosine", "linear", "hold-decay"] = Field("cosine", description="How the rate falls to zero.")
+    warmup: float = Field(0.002, ge=0, le=1, description="Warm-up, as a share of the run.")
+    warmup_steps: int | None = Field(None, ge=0, description="Warm-up in updates, in place of a share.")
+    optimizer: Literal["adamw", "muon"] = Field("adamw", description="muon: Muon for matrices, AdamW for the rest.")
+    muon_lr: float | None = Field(None, gt=0, description="Peak rate of Muon, on AdamW's scale. Unset: lr.")
+    beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's β1.")
+    beta2: float = Field(0.999, ge=0, lt=1, description="AdamW's β2.")
+    epsilon: float = Field(1e-8, gt=0, description="AdamW's ε.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay, on all but biases and gains.")
+    clip_norm: float = Field(1.0, gt=0, description="The gradient's norm is clipped to this.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="On embeddings, attention weights and residual branches.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides new weights, data order and dropout.")
+
+
+class PretrainSettings(Training):
+    minutes: float | None = Field(None, gt=0, description="Length in minutes of training, fixed as steps at the start.")
+    layers: int = Field(12, ge=1, description="Transformer blocks.")
+    width: int = Field(768, ge=1, description="Size of the embeddings and hidden states.")
+    heads: int = Field(12, ge=1, description="Attention heads.")
+    context: int = Field(512, ge=8, description="Tokens in one training sequence.")
+    vocab_size: int = Field(40478, ge=257, description="Size of the tokenizer to learn.")
+    norm: Literal["post", "pre"] = Field("post", description="post is the paper's block, pre is GPT-2's.")
+    backbone: Literal["transformer", "lstm"] = Field("transformer", description="lstm is the paper's ablation.")
+    lstm_units: int | None = Field(None, ge=1, description="Unset: 2,048 at width 768, and in proportion below.")
+    finetune_lr: float | None = Field(None, gt=0, description="The fine-tuning rate that this model brings with it.")
+    val_share: float = Field(0.01, gt=0, le=0.5, description="Share of the tokens held out, up to 262,144 of them.")
+    snapshots: int = Field(0, ge=0, description="Models to keep from log-spaced updates, the last one included.")
+    unwrap: bool = Field(True, description="Join the lines of hard-wrapped paragraphs.")
+    text_column: str | None = Field(None, description="The field of a JSON Lines, Parquet or Hub corpus to read.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.backbone == "transformer" and self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        return self
+
+
+class FinetuneSettings(Training):
+    epochs: float | None = Field(3, gt=0, description="Length in passes over the data.")
+    batch_size: int = Field(32, ge=1, description="Examples in one update, over all processes.")
+    lr: float = Field(PAPER_FINETUNE_LR, gt=0, description="Peak learning rate, unless the model brings its own.")
+    schedule: Literal["cosine", "linear", "hold-decay"] = Field("linear", description="How the rate falls to zero.")
+    lm_coef: float = Field(0.5, ge=0, description="λ, the weight of the auxiliary language-model loss.")
+    head_dropout: float = Field(0.1, ge=0, lt=1, description="Dropout before the task head.")
+    max_length: int = Field(512, ge=8, description="Inputs are cut to this many tokens, or to the model's context.")
+    max_examples: int | None = Field(None, ge=1, description="Cap every split, with a sample that ignores the seed.")
+    transfer_layers: int | None = Field(None, ge=0, description="Keep the embeddings and this many layers only.")
+    pretrained: bool = Field(True, description="false: take the model's shape and tokenizer, and none of its weights.")
+    keep_best: bool = Field(False, description="Keep the epoch with the best dev score, not the last.")
+    also_score: Names = Field([], description="Splits to score besides dev. train is scored on a sample of 1,000.")
+
+
+Settings = TypeVar("Settings", bound=Training)
+
+
+def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. One that sets the run's length, or its warm-up, replaces every earlier way of giving it."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for alternatives in (LENGTH_KEYS, ("warmup", "warmup_steps")):
+            if any(layer.get(key) is not None for key in alternatives):
+                merged = {key: value for key, value in merged.items() if key not in alternatives}
+        merged |= layer
+    return merged
+
+
+def resolve(kind: type[Settings], *layers: Mapping[str, Any]) -> tuple[Settings, Execution]:
+    """Check layers of settings, such as a recipe and then flags, and sort them into the two kinds."""
+    merged = merge_layers({"epochs": kind.model_fields["epochs"].default}, *layers)
+    known = [*kind.model_fields, *Execution.model_fields]
+    for key in merged:
+        if key not in known:
+            raise UsageError(f'There is no setting "{key}". {suggest(str(key), known)}')
+    if all(merged.get(key) is None for key in LENGTH_KEYS):
+        raise UsageError("The run has no length. Set steps or epochs.")
+    what = {"epochs": None} | {key: value for key, value in merged.items() if key in kind.model_fields}
+    how = {key: value for key, value in merged.items() if key in Execution.model_fields}
+    return validate(kind, what, "Setting"), validate(Execution, how, "Setting")
