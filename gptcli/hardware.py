@@ -19,6 +19,7 @@ from torch import Tensor
 from gptcli.errors import RunError, UsageError
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=torch.nn.Module)
 log = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -56,6 +57,9 @@ class Hardware:
         on_cpu = PartialState().device.type == "cpu" if PartialState._shared_state else self.device.type == "cpu"
         patience = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=timedelta(minutes=30))
         return Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[patience], **options)
+
+    def place(self, model: Model) -> Model:
+        return model.to(self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
@@ -141,7 +145,9 @@ def _refuse_unsupported_launch() -> None:
 def _choose_device(name: str) -> torch.device:
     available = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if name == "auto":
-        return torch.device("cpu" if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") else available[0])
+        return torch.device(
+            "cpu" if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") else available[0]
+        )
     available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in available:
         raise UsageError(f'This machine has no device "{name}". For --device it has: auto, {", ".join(available)}.')

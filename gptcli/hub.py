@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,20 @@ def load_dataset(name: str, config: str | None, split: str) -> Dataset:
             return datasets.load_dataset(name, config, split=split)
     except Exception as error:
         raise HubError(reason or _explain(error)) from error
+
+
+def upload_model(folder: Path, files: Sequence[str], name: str, *, private: bool) -> str:
+    """Upload the named files in one commit, and return the model's address."""
+    from huggingface_hub import HfApi
+
+    if reason := why_unreachable():
+        raise HubError(reason)
+    try:
+        repository = HfApi().create_repo(name, private=private, exist_ok=True)
+        HfApi().upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=list(files))
+    except Exception as error:
+        raise HubError(_explain(error)) from error
+    return str(repository)
 
 
 @contextmanager

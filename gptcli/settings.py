@@ -3,7 +3,7 @@
 The descriptions here are the source of docs/settings.md.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -113,13 +113,21 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def require_known(keys: Iterable[str], *kinds: type[Training]) -> None:
+    known = {
+        key: None for kind in (*(kinds or (PretrainSettings, FinetuneSettings)), Execution) for key in kind.model_fields
+    }
+    for key in keys:
+        if key not in known:
+            raise UsageError(
+                f'There is no setting "{key}"{" for this command" * bool(kinds)}. {suggest(str(key), known)}'
+            )
+
+
 def resolve(kind: type[Settings], *layers: Mapping[str, Any]) -> tuple[Settings, Execution]:
     """Check layers of settings, such as a recipe and then flags, and sort them into the two kinds."""
     merged = merge_layers({"epochs": kind.model_fields["epochs"].default}, *layers)
-    known = [*kind.model_fields, *Execution.model_fields]
-    for key in merged:
-        if key not in known:
-            raise UsageError(f'There is no setting "{key}". {suggest(str(key), known)}')
+    require_known(merged, kind)
     if all(merged.get(key) is None for key in LENGTH_KEYS):
         raise UsageError("The run has no length. Set steps or epochs.")
     what = {"epochs": None} | {key: value for key, value in merged.items() if key in kind.model_fields}

@@ -86,7 +86,9 @@ def find_corpus(sources: Sequence[str | Path], *, text_column: str | None = None
         elif "/" in source and hub.could_be_hub_id(source.partition(":")[0]) and not _has_file_suffix(path):
             datasets.append(source)
         else:
-            raise UsageError(f"The corpus {source} does not exist. Name a file, a folder or a Hub data set (owner/name).")
+            raise UsageError(
+                f"The corpus {source} does not exist. Name a file, a folder or a Hub data set (owner/name)."
+            )
 
     by_content: dict[str, str] = {}
     for content, file in zip(_fingerprints(files), files, strict=True):
@@ -126,7 +128,9 @@ def _files_in(folder: Path) -> list[str]:
     if binary:
         log.warning(f"Left out {len(binary):,} binary file(s) in {folder}, such as {binary[0]}.")
     if not found:
-        raise UsageError(f"The folder {folder} has no text to read. Empty, hidden and binary files and runs are left out.")
+        raise UsageError(
+            f"The folder {folder} has no text to read. Empty, hidden and binary files and runs are left out."
+        )
     return found
 
 

@@ -139,4 +139,6 @@ def _sample(corpus: Corpus, most_chars: int) -> list[str]:
 
 
 def _empty(corpus: Corpus) -> UsageError:
-    return UsageError(f"The corpus ({', '.join((corpus.files + corpus.datasets)[:3])}) is empty. Name one with text in it.")
+    return UsageError(
+        f"The corpus ({', '.join((corpus.files + corpus.datasets)[:3])}) is empty. Name one with text in it."
+    )

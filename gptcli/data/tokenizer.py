@@ -50,7 +50,9 @@ class Tokenizer:
 
         import gptcli.model  # noqa: F401 (lets AutoTokenizer read a run folder's config)
 
-        if not any((folder / file).exists() for file in ("tokenizer.json", "merges.txt", "tokenizer.model", "vocab.txt")):
+        if not any(
+            (folder / file).exists() for file in ("tokenizer.json", "merges.txt", "tokenizer.model", "vocab.txt")
+        ):
             raise UsageError(f"{name} has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
         try:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

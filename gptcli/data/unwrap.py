@@ -22,7 +22,9 @@ def wrap_width(lines: list[str]) -> int | None:
         return None
     full = [pair for pair in zip(lines, lines[1:], strict=False) if len(pair[0]) >= 0.75 * width and pair[1].strip()]
     # In wrapped prose most full lines stop in mid-sentence, and the next line carries on in lower case.
-    carried_on = sum(following.lstrip()[0].islower() and not _SENTENCE_END.search(line.rstrip()) for line, following in full)
+    carried_on = sum(
+        following.lstrip()[0].islower() and not _SENTENCE_END.search(line.rstrip()) for line, following in full
+    )
     text = "".join(lines)
     is_code = sum(map(text.count, _CODE_SIGNS)) > 0.004 * len(text)
     is_wrapped = len(full) >= max(2, 0.25 * len(lengths)) and carried_on >= 0.5 * len(full)

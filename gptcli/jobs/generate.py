@@ -12,10 +12,10 @@ from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import find_model
-from gptcli.jobs.results import GenerateResult
 from gptcli.model import GptcliForCausalLM
 from gptcli.model.kernels.casts import output_table, weights_unchanged
 from gptcli.records import Record, validate
+from gptcli.results import GenerateResult
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +51,15 @@ def generate(
     if not ids and tokenizer.end_of_text_id is None:
         raise UsageError(f"{model} has no start-of-text token, so it needs a prompt with at least one word.")
     if len(ids) > stored.config.n_positions:
-        log.warning(f"The prompt has {len(ids):,} tokens, and the model sees only the last {stored.config.n_positions}.")
-    new = sample(stored.language_model().to(hardware.device), tokenizer, ids, sampling, hardware)  # type: ignore[arg-type]
+        log.warning(
+            f"The prompt has {len(ids):,} tokens, and the model sees only the last {stored.config.n_positions}."
+        )
+    new = sample(hardware.place(stored.language_model()), tokenizer, ids, sampling, hardware)
     whole, known = tokenizer.decode(ids + new), tokenizer.decode(ids)
     continuation = whole.removeprefix(known) if whole.startswith(known) else tokenizer.decode(new)
-    return GenerateResult(prompt=prompt, continuation=continuation, text=prompt + continuation, tokens=len(new), seed=seed)
+    return GenerateResult(
+        prompt=prompt, continuation=continuation, text=prompt + continuation, tokens=len(new), seed=seed
+    )
 
 
 @torch.no_grad()
@@ -63,7 +67,9 @@ def sample(
     model: GptcliForCausalLM, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, hardware: Hardware
 ) -> list[int]:
     """Return the new tokens. Unlike `model.generate`, this goes on past the context, from its latest half."""
-    filters = LogitsProcessorList([TemperatureLogitsWarper(sampling.temperature or 1.0), TopPLogitsWarper(sampling.top_p)])
+    filters = LogitsProcessorList(
+        [TemperatureLogitsWarper(sampling.temperature or 1.0), TopPLogitsWarper(sampling.top_p)]
+    )
     if sampling.top_k:
         filters.insert(1, TopKLogitsWarper(sampling.top_k))
     random = torch.Generator().manual_seed(sampling.seed)
@@ -79,7 +85,9 @@ def sample(
             cache = output.cache
             logits = output.last_hidden_state[:, -1] @ output_table(model.transformer.wte.weight)[: tokenizer.size].T
             scores = filters(unseen, logits.float().cpu())  # type: ignore[arg-type]
-            token = int(torch.multinomial(scores.softmax(-1), 1, generator=random) if sampling.temperature else scores.argmax())
+            token = int(
+                torch.multinomial(scores.softmax(-1), 1, generator=random) if sampling.temperature else scores.argmax()
+            )
             if token == end:
                 break
             ids.append(token)

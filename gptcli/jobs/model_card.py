@@ -2,9 +2,10 @@
 
 import html
 import re
+from typing import Any
 
-from gptcli.jobs.results import FinetuneResult, PretrainResult, Score
 from gptcli.model import GptcliConfig
+from gptcli.results import FinetuneResult, PretrainResult, Score, format_metric
 from gptcli.settings import Training
 
 _METHOD = 'the method of Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
@@ -56,6 +57,24 @@ def finetuning_card(config: GptcliConfig, settings: Training, result: FinetuneRe
     return card(config, finetuning_facts(result), usage + _where_settings_are(settings))
 
 
+def export_card(config: GptcliConfig, run: dict[str, Any] | None, name: str) -> str:
+    facts = ""
+    if run and run["command"] == "pretrain":
+        facts = pretraining_facts(PretrainResult(**run["result"]))
+    elif run and config.task_format:
+        facts = finetuning_facts(FinetuneResult(**run["result"]))
+    if config.task_format is None:
+        call = f'pipeline("text-generation", model={name!r})("Once upon a time", max_new_tokens=40)'
+        remark = ""
+    else:
+        text = (
+            '"A text."' if config.task_format == "classification" else '{"text": "A premise.", "text_pair": "A claim."}'
+        )
+        call = f'pipeline("text-classification", model={name!r})({text}, truncation=True)'
+        remark = "\n\nThe tokenizer adds the task tokens, and `truncation=True` cuts long text as training did."
+    return card(config, facts, f"```python\nfrom transformers import pipeline\n\n{call}\n```{remark}")
+
+
 def _where_settings_are(settings: Training) -> str:
     summary = f"Batch {settings.batch_size}, rate {settings.lr:g}, seed {settings.seed}"
     return f"\n\n## Training\n\n{summary}. `run.json` has every setting.\n\n![Loss curves](loss.png)"
@@ -64,7 +83,6 @@ def _where_settings_are(settings: Training) -> str:
 def _rows(score: Score) -> list[str]:
     size = f"{score.examples:,}" + (f" of {score.split_examples:,}" if score.examples < score.split_examples else "")
     return [
-        f"| {markdown_text(score.split)} | {size} | {markdown_text(name)} | "
-        f"{'undefined' if value is None else f'{100 * value:.1f}'} |"
+        f"| {markdown_text(score.split)} | {size} | {markdown_text(name)} | {format_metric(name, value)} |"
         for name, value in score.metrics.items()
     ]

@@ -1,6 +1,5 @@
 """What `--model` names: a run folder, or stock weights in a folder or on the Hub. Loading never runs their code."""
 
-import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,22 +8,32 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.utils import logging as transformers_logging
 
 from gptcli import hub
+from gptcli.data.tasks import Task
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.files import file_fingerprint, fingerprint, read_json
-from gptcli.model import GptcliConfig, GptcliForCausalLM, GptcliForMultipleChoice, GptcliForSequenceClassification, stock
+from gptcli.hardware import Hardware
+from gptcli.model import (
+    GptcliConfig,
+    GptcliForCausalLM,
+    GptcliForMultipleChoice,
+    GptcliForSequenceClassification,
+    stock,
+)
 from gptcli.model.backbone import GptcliPreTrainedModel
 from gptcli.model.config import MODEL_FORMAT_VERSION
 from gptcli.model.task_models import TaskModel
 from gptcli.model.transfer import assemble
+from gptcli.records import validate
+from gptcli.scoring.predictions import Predictor
 from gptcli.training.run_folder import read_run
 
-log = logging.getLogger(__name__)
-
 PAPER_MODEL, GPT2_MODEL = "openai-community/openai-gpt", "openai-community/gpt2"
-_SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "layer_norm_epsilon")
+PRETRAIN_OUT = Path("runs/pretrain")
+_SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "lstm_units", "n_inner")
 
 
 @dataclass(frozen=True)
@@ -45,14 +54,29 @@ class StoredModel:
             raise UsageError(f"The tokenizer in {self.name} is not the one that its weights were trained with.")
         return tokenizer
 
+    @property
+    def shape_fingerprint(self) -> str:
+        return fingerprint([[getattr(self.config, key) for key in _SHAPE], self.tokenizer.fingerprint])
+
     @cached_property
     def fingerprint(self) -> str:
-        shape = [getattr(self.config, key) for key in _SHAPE]
-        return fingerprint([shape, self.tokenizer.fingerprint, [file_fingerprint(path) for path in self.weight_files()]])
+        return fingerprint([self.shape_fingerprint, [file_fingerprint(path) for path in self.weight_files()]])
+
+    @property
+    def task(self) -> Task:
+        """The task that the model was fine-tuned on."""
+        if self.run is None or "task" not in self.run:
+            raise UsageError(
+                f"{self.name} is not a fine-tuned run. Fine-tune it first (`gptcli finetune --model {self.name} …`), "
+                "or score it as a language model with `gptcli eval` and --text or --zero-shot."
+            )
+        return validate(Task, self.run["task"], f"The task in {self.name}")
 
     def describe(self) -> str:
         config = self.config
-        shape = f"{config.n_layer} layers" if config.backbone == "transformer" else f"LSTM of {config.lstm_units:,} units"
+        shape = (
+            f"{config.n_layer} layers" if config.backbone == "transformer" else f"LSTM of {config.lstm_units:,} units"
+        )
         tokens = f", pretrained on {config.pretraining_tokens:,} tokens" if config.pretraining_tokens else ""
         return f"Model: {self.name} ({shape}, width {config.n_embd}{tokens})"
 
@@ -81,20 +105,39 @@ class StoredModel:
         weights = {key: tensor for key, tensor in self.weights().items() if key != "score.weight"}
         return assemble(GptcliForCausalLM, self.config_with(**changes), weights, self.name)
 
-    def task_model(self) -> TaskModel:
-        return assemble(task_model_class(self.config), self.config, self.weights(), self.name)
+    def predictor(self, hardware: Hardware) -> Predictor:
+        model = assemble(task_model_class(self.config), self.config, self.weights(), self.name)
+        return Predictor(hardware.place(model), self.tokenizer, self.max_length, hardware)
+
+    @property
+    def max_length(self) -> int:
+        return (self.run or {}).get("settings", {}).get("max_length", self.config.n_positions)
 
 
 def task_model_class(config: GptcliConfig) -> type[TaskModel]:
     return GptcliForMultipleChoice if config.task_format == "multiple-choice" else GptcliForSequenceClassification
 
 
+def default_model() -> str:
+    has_run = (PRETRAIN_OUT / "run.json").exists() or (PRETRAIN_OUT / "config.json").exists()
+    return str(PRETRAIN_OUT) if has_run else PAPER_MODEL
+
+
+def describe_model(name: str | Path) -> str:
+    """Say what is known of a model without downloading it."""
+    return find_model(name).describe() if Path(name).is_dir() else f"Model: {name}"
+
+
 def find_model(name: str | Path) -> StoredModel:
     name, folder = str(name), Path(name)
     if folder.is_dir():
         run = read_run(folder)
+        if run is not None and not run.get("execution", {}).get("save_weights", True):
+            raise UsageError(f"The run in {name} kept no weights. In a study, ask for them with --keep-weights.")
         if run is not None and run["status"] != "finished":
-            raise UsageError(f"The run in {name} is unfinished. Give its `gptcli {run['command']}` command again first.")
+            raise UsageError(
+                f"The run in {name} is unfinished. Give its `gptcli {run['command']}` command again first."
+            )
         config, is_stock = _read_config(folder / "config.json", name)
     elif folder.exists():
         raise UsageError(f"{name} is a file. A model is the folder that holds config.json and the weights.")
@@ -127,7 +170,11 @@ def find_tokenizer(name: str | Path) -> Tokenizer:
 
 
 def save_model(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path, max_length: int) -> None:
+    shows_progress = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
     model.save_pretrained(folder)
+    if shows_progress:
+        transformers_logging.enable_progress_bar()
     tokenizer.save(folder, max_length, for_task=model.config.task_format is not None)
 
 

@@ -20,10 +20,18 @@ from gptcli.errors import RunError, UsageError
 from gptcli.hardware import Hardware
 from gptcli.jobs.generate import Sampling, sample
 from gptcli.jobs.model_card import pretraining_card
-from gptcli.jobs.models import StoredModel, find_model, find_tokenizer, refuse_writing_over, save_model, special_token_ids
-from gptcli.jobs.results import PretrainResult
+from gptcli.jobs.models import (
+    PRETRAIN_OUT,
+    StoredModel,
+    find_model,
+    find_tokenizer,
+    refuse_writing_over,
+    save_model,
+    special_token_ids,
+)
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.records import Preset, find_recipe, read_recipe
+from gptcli.results import PretrainResult
 from gptcli.scoring.perplexity import perplexity, text_loss
 from gptcli.settings import PAPER_FINETUNE_LR, Execution, PretrainSettings, resolve
 from gptcli.training.curves import draw_losses
@@ -33,7 +41,6 @@ from gptcli.training.run import Run, open_run
 
 log = logging.getLogger(__name__)
 
-DEFAULT_OUT = Path("runs/pretrain")
 _CONFIG_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "norm": "norm", "backbone": "backbone"}
 _NEAR_UNIGRAM = 0.25  # nats
 _VALIDATIONS = 10
@@ -67,7 +74,7 @@ def pretrain(
     preset: str | Path | None = None,
     tokenizer: str | Path | None = None,
     model: str | Path | None = None,
-    out: str | Path = DEFAULT_OUT,
+    out: str | Path = PRETRAIN_OUT,
     overwrite: bool = False,
     **settings: Any,
 ) -> PretrainResult:
@@ -91,10 +98,14 @@ def plan_pretraining(
         if getattr(settings, key) != inherited[key]:
             raise UsageError(f"{model} has {key}={inherited[key]}, which continued pretraining cannot change.")
     if start and settings.context > start.config.n_positions:
-        raise UsageError(f"{model} has a context of {start.config.n_positions}, so context cannot be {settings.context}.")
+        raise UsageError(
+            f"{model} has a context of {start.config.n_positions}, so context cannot be {settings.context}."
+        )
     taken = None if tokenizer is None else find_tokenizer(tokenizer)
     if start and taken and taken.fingerprint != start.tokenizer.fingerprint:
-        raise UsageError(f"The tokenizer {tokenizer} is not the one that {model} was trained with. Leave out --tokenizer.")
+        raise UsageError(
+            f"The tokenizer {tokenizer} is not the one that {model} was trained with. Leave out --tokenizer."
+        )
     hardware = Hardware(execution.device, execution.precision)
     corpus = hardware.on_main(lambda: find_corpus(sources, text_column=settings.text_column, unwrap=settings.unwrap))
     names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
@@ -129,9 +140,7 @@ def snapshot_steps(count: int, steps: int) -> list[int]:
     return sorted({max(round(step), 1) for step in np.geomspace(steps, max(steps / 100, 1), count)})
 
 
-def _settings_of(
-    start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool
-) -> dict[str, Any]:
+def _settings_of(start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool) -> dict[str, Any]:
     config = start.config
     inherited = {ours: getattr(config, theirs) for ours, theirs in _CONFIG_KEYS.items()}
     inherited |= {"vocab_size": config.vocab_size, "finetune_lr": config.finetune_lr}
@@ -149,7 +158,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     held_out = batches.held_out()
     log.info(f"Corpus: {len(tokens.ids):,} tokens, of which {sum(map(len, held_out)):,} are held out.")
     model = _starting_model(plan, tokenizer)
-    tokens_before = (plan.start.config.pretraining_tokens if plan.start else 0)
+    tokens_before = plan.start.config.pretraining_tokens if plan.start else 0
 
     def save(tokens_seen: int, folder: Path) -> None:
         model.config.pretraining_tokens = None if tokens_before is None else tokens_before + tokens_seen
@@ -172,7 +181,9 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         return {"val_sample_loss": loss}
 
     inputs = {"corpus": plan.sources, "model": plan.start and plan.start.name}
-    state = run.train(model, batches, settings, after_update, inputs=inputs, tokenizer_fingerprint=tokenizer.fingerprint)
+    state = run.train(
+        model, batches, settings, after_update, inputs=inputs, tokenizer_fingerprint=tokenizer.fingerprint
+    )
     val_loss, val_tokens = text_loss(model, held_out, settings.context, settings.context, hardware, "Validating")
     if not math.isfinite(val_loss):
         raise RunError(f"The held-out loss is not finite after step {state.step}, so nothing was saved. Lower --lr.")
@@ -190,7 +201,9 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         val_tokens=val_tokens,
         unigram_loss=tokens.unigram_loss,
         skipped_updates=state.skipped_updates,
-        sample=tokenizer.decode(prompt + sample(model, tokenizer, prompt, Sampling(max_new_tokens=60), hardware)).strip(),
+        sample=tokenizer.decode(
+            prompt + sample(model, tokenizer, prompt, Sampling(max_new_tokens=60), hardware)
+        ).strip(),
     )
 
     def write_results(folder: Path) -> None:

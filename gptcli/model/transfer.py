@@ -21,7 +21,9 @@ def assemble(kind: type[Model], config: GptcliConfig, weights: dict[str, Tensor]
     expected = {key: tensor.shape for key, tensor in model.state_dict().items()}
     faults = [f"{key} is missing" for key in expected if key not in weights]
     faults += [f"{key} has no place" for key in weights if key not in expected]
-    faults += [f"{key} has the wrong shape" for key in expected if key in weights and weights[key].shape != expected[key]]
+    faults += [
+        f"{key} has the wrong shape" for key in expected if key in weights and weights[key].shape != expected[key]
+    ]
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(faults[:3])}{more}.")

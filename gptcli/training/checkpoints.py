@@ -105,6 +105,8 @@ def _is_intact(path: Path) -> bool:
         content = read_json(path / "state.json")
         if content.pop("checksum") != fingerprint(content):
             return False
-        return all(file_fingerprint(path / f"{name}.safetensors") == sum_ for name, sum_ in content["checksums"].items())
+        return all(
+            file_fingerprint(path / f"{name}.safetensors") == sum_ for name, sum_ in content["checksums"].items()
+        )
     except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
         return False

@@ -31,7 +31,9 @@ AfterUpdate = Callable[["Loop"], dict[str, float]]
 
 
 class Loop:
-    def __init__(self, gradients: Gradients, settings: Training, execution: Execution, folder: Path, steps: int) -> None:
+    def __init__(
+        self, gradients: Gradients, settings: Training, execution: Execution, folder: Path, steps: int
+    ) -> None:
         self.gradients, self.model, self.hardware = gradients, gradients.model, gradients.hardware
         self.settings, self.execution, self.folder, self.steps = settings, execution, folder, steps
         self.optimizer = Optimizer(self.model, settings)
@@ -50,7 +52,9 @@ class Loop:
             stop = stack.enter_context(StopRequest())
             if self.hardware.is_main:
                 settings = self.settings.model_dump()
-                stack.enter_context(logbook.open(self.folder, state.step, self.execution.tracker, settings, self.hardware))
+                stack.enter_context(
+                    logbook.open(self.folder, state.step, self.execution.tracker, settings, self.hardware)
+                )
             advance = stack.enter_context(progress.track("Training", self.steps, state.step))
             while state.step < self.steps:
                 began = time.perf_counter()
@@ -64,7 +68,12 @@ class Loop:
                     state.timed_tokens += outcome.tokens
                     state.timed_examples += self.gradients.source.examples_in(state.step - 1)
                 scores = after_update(self)
-                if scores or self._skips_in_a_row or state.step % self.execution.log_every == 0 or state.step == self.steps:
+                if (
+                    scores
+                    or self._skips_in_a_row
+                    or state.step % self.execution.log_every == 0
+                    or state.step == self.steps
+                ):
                     logbook.write(state.step, figures | scores)
                 self._check_divergence(outcome)
                 if outcome.save or (self.execution.save_every and state.step % self.execution.save_every == 0):
@@ -141,7 +150,9 @@ class Loop:
             return
         self.require_finite_weights()
         parts = {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
-        self.hardware.on_main(lambda: self.checkpoints.save(self.state, parts | ({"best": self._best} if self._best else {})))
+        self.hardware.on_main(
+            lambda: self.checkpoints.save(self.state, parts | ({"best": self._best} if self._best else {}))
+        )
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
 
     def _stop(self, signal_number: int) -> None:

@@ -37,7 +37,7 @@ class Run:
     ) -> TrainingState:
         """Record the run with `facts`, and train it to its end."""
         hardware = self.hardware
-        model.to(hardware.device)  # type: ignore[arg-type]
+        hardware.place(model)
         if self.execution.gradient_checkpointing:
             model.transformer.gradient_checkpointing = True
         if self.execution.compile:
@@ -49,7 +49,9 @@ class Run:
         execution = self.execution.model_dump() | {"micro_batch_tokens": budget, "threads": threads}
         with gradients.attached():
             steps = self.folder.record.get("steps") or _plan_steps(gradients, settings)
-            hardware.on_main(lambda: self.folder.start(**facts, steps=steps, execution=execution, hardware=hardware.describe()))
+            hardware.on_main(
+                lambda: self.folder.start(**facts, steps=steps, execution=execution, hardware=hardware.describe())
+            )
             processes = f", {hardware.processes} processes" if hardware.processes > 1 else ""
             log.info(
                 f"Training for {steps:,} updates of {settings.batch_size} ({steps / source.steps_per_epoch:.2f} epochs) "
@@ -81,7 +83,9 @@ class Run:
 
 
 @contextmanager
-def open_run(out: Path, identity: dict[str, Any], execution: Execution, hardware: Hardware, overwrite: bool) -> Iterator[Run]:
+def open_run(
+    out: Path, identity: dict[str, Any], execution: Execution, hardware: Hardware, overwrite: bool
+) -> Iterator[Run]:
     check_trackers(execution.tracker)
     with ExitStack() as stack:
 

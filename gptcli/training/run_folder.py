@@ -73,7 +73,9 @@ class RunFolder:
         self.path, self.identity = path, identity
         earlier = read_run(path)
         if earlier is None and (foreign := self._own_files()):
-            raise UsageError(f"{path} is not a run folder, and a run would replace its {foreign[0].name}. Use another --out.")
+            raise UsageError(
+                f"{path} is not a run folder, and a run would replace its {foreign[0].name}. Use another --out."
+            )
         if earlier is not None and not overwrite and (changes := _differences(earlier, identity)):
             raise UsageError(
                 f"{path} holds a different run: {'; '.join(changes)}. Use another --out, or replace it with --overwrite."

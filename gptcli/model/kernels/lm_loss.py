@@ -31,12 +31,14 @@ class _WeightedCrossEntropy(torch.autograd.Function):
         grad_hidden, grad_embeddings = torch.empty_like(hidden), torch.zeros_like(embeddings)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _slices(hidden):
-                target, weight = targets[rows, None], weights[rows, None]
+                weight = weights[rows, None]
+                # Plain indexing, because on a CPU `scatter_` first copies all of a bf16 tensor to fp32.
+                at_target = (torch.arange(len(weight), device=hidden.device), targets[rows])
                 logits = hidden[rows].to(table.dtype) @ table.T
                 probs = torch.softmax(logits, -1, out=logits) if in_place else logits.softmax(-1, dtype=torch.float32)
-                right = probs.gather(1, target)
-                loss -= (right.float().clamp_min(torch.finfo(torch.float32).tiny).log() * weight).sum()
-                errors = probs.scatter_(1, target, right - 1).to(table.dtype)  # the gradient of the logits
+                right = probs[at_target]
+                loss -= right.float().clamp_min(torch.finfo(torch.float32).tiny).log() @ weights[rows]
+                errors = probs.index_put_(at_target, right - 1).to(table.dtype)  # the gradient of the logits
                 grad_hidden[rows] = (errors @ table) * weight
                 _add(grad_embeddings, errors.T @ (hidden[rows] * (weight / norm)).to(table.dtype))
         ctx.save_for_backward(grad_hidden, grad_embeddings, norm)

@@ -53,7 +53,7 @@ class Score(Result):
     predicts_one_class: bool = False
     classes: list[ClassScore] = []
     confusion: list[list[int]] = []  # rows are true classes and columns predicted ones, in the order of `classes`
-    submission: str | None = None
+    submission: list[str] = []  # the files written
 
 
 class FinetuneResult(Score):
@@ -110,3 +110,56 @@ class ExportResult(Result):
     out: str
     architecture: str
     url: str | None
+
+
+class CellScore(Result):
+    """One score of a study. `status` is done, failed, pending, or unavailable (it needs something that was not given)."""
+
+    study: str
+    variant: str
+    task: str
+    seed: int | None
+    step: int | None  # of the pretraining snapshot, in a zero-shot study
+    split: str
+    status: str
+    metrics: Metrics = {}
+    baseline: Metrics = {}
+    examples: int | None = None
+    split_examples: int | None = None
+    train_examples: int | None = None
+    predicts_one_class: bool = False
+    reason: str | None = None
+    command: str | None = None
+    folder: str | None = None
+
+
+class ClaimResult(Result):
+    """A difference in headline score, averaged over tasks, with its 95% interval."""
+
+    study: str
+    claim: str
+    verdict: str  # supported, contradicted, not resolved or not measured
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    tasks: list[str] = []
+    seeds: int = 0
+
+
+class AblateResult(Result):
+    out: str
+    scale: str
+    cells: list[CellScore]
+    claims: list[ClaimResult]
+    estimated_seconds: float | None = None  # for what is left to run; only in a dry run
+
+
+def metric_scale(name: str) -> int:
+    """Fractions are shown × 100. An error stays in the targets' own unit."""
+    return 1 if name.startswith("rmse") else 100
+
+
+def format_metric(name: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if metric_scale(name) == 1 else f"{100 * value:z.1f}"

@@ -1,0 +1,24 @@
+"""The jobs as functions. With the result types, these and `gptcli.model` are the whole public interface."""
+
+from gptcli.errors import RunError, UsageError
+from gptcli.jobs.evaluate import evaluate, evaluate_text, evaluate_zero_shot
+from gptcli.jobs.export import export
+from gptcli.jobs.finetune import finetune
+from gptcli.jobs.generate import generate
+from gptcli.jobs.predict import predict
+from gptcli.jobs.pretrain import pretrain
+from gptcli.studies.ablate import ablate
+
+__all__ = [
+    "RunError",
+    "UsageError",
+    "ablate",
+    "evaluate",
+    "evaluate_text",
+    "evaluate_zero_shot",
+    "export",
+    "finetune",
+    "generate",
+    "predict",
+    "pretrain",
+]

@@ -1,0 +1,74 @@
+"""Scores as a user reads them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+
+from gptcli.cli.terminal import literal
+
+if TYPE_CHECKING:
+    from gptcli.results import Score
+
+_MOST_CLASSES_SHOWN, _WIDEST_MATRIX = 50, 12
+
+
+def table(header: list[str], rows: list[list[str]], left: int = 1) -> Table:
+    """The first `left` columns are words, and the rest are numbers."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, name in enumerate(header):
+        result.add_column(literal(name), justify="left" if number < left else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*map(literal, row))
+    return result
+
+
+def describe_split(score: Score) -> str:
+    if score.examples < score.split_examples:
+        return f"{score.split}, a sample of {score.examples:,} of {score.split_examples:,}"
+    return f"{score.split}, {score.examples:,} examples"
+
+
+def score_report(score: Score) -> list[RenderableType]:
+    from gptcli.results import format_metric
+
+    items: list[RenderableType] = [""]
+    if score.metrics:
+        baseline = "Always the mean" if "pearson" in score.metrics or "rmse" in score.metrics else "Majority class"
+        columns = {
+            f"This model ({describe_split(score)})": score.metrics,
+            f"{baseline} ({score.split})": score.baseline,
+        }
+        columns |= {"Paper (test)": score.paper} if score.paper else {}
+        rows = [
+            [name, *(format_metric(name, values.get(name)) for values in columns.values())] for name in score.metrics
+        ]
+        items += [table([score.task, *columns], rows)]
+    else:
+        items += [f"{score.task} ({describe_split(score)}) has no labels, so there is no score."]
+    if score.truncated:
+        items += [f"{score.truncated:,} of these examples were truncated."]
+    if score.predicts_one_class:
+        items += [literal("The model gives the same answer to every example.", "yellow")]
+    return items + [f"Predictions: {path}" for path in score.submission]
+
+
+def class_report(score: Score) -> list[RenderableType]:
+    from gptcli.results import format_metric
+
+    if not score.classes:
+        return []
+    shown, names = score.classes[:_MOST_CLASSES_SHOWN], ("precision", "recall", "f1")
+    rows = [
+        [one.label, *(format_metric(name, getattr(one, name)) for name in names), f"{one.examples:,}"] for one in shown
+    ]
+    items: list[RenderableType] = ["", table([f"Class ({score.split})", "Precision", "Recall", "F1", "Examples"], rows)]
+    if len(score.classes) > _WIDEST_MATRIX:
+        return [*items, "--json has every class, and the confusion matrix."]
+    rows = [
+        [one.label, *(f"{count:,}" for count in counts)] for one, counts in zip(shown, score.confusion, strict=True)
+    ]
+    return [*items, "", table(["Confusion: true \\ predicted", *(one.label for one in shown)], rows)]

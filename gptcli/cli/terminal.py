@@ -1,0 +1,158 @@
+"""What reaches the terminal: progress and errors on standard error, results on standard output."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import typer
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from gptcli import progress
+from gptcli.errors import RunError, UsageError
+
+_LOG_LINE_SECONDS = 15
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def literal(text: object, style: str = "") -> Text:
+    """Users' text as text: no markup, and no escape sequences that a terminal would obey."""
+    return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(text)), style=style)
+
+
+def show(*items: RenderableType, stderr: bool = False) -> None:
+    if not is_main_process():
+        return
+    console = _errors if stderr else _console(stderr=False)
+    for item in items:
+        console.print(literal(item) if isinstance(item, str) else item, soft_wrap=isinstance(item, str | Text))
+
+
+def show_json(value: dict[str, Any]) -> None:
+    if is_main_process():
+        print(json.dumps(value, allow_nan=False))
+
+
+def next_step(*words: object) -> Text:
+    return Text.assemble("Next: ", literal(shlex.join(map(str, words)), "bold cyan"))
+
+
+@contextmanager
+def job(context: typer.Context, debug: bool = False) -> Iterator[None]:
+    """Show a job's messages and progress, and turn its failure into a short message and an exit status."""
+    debug = debug or bool(context.obj)
+    logger, handler = logging.getLogger("gptcli"), _Handler()
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    if is_main_process():
+        progress.set_display(_live_bar if _errors.is_terminal and not _errors.is_dumb_terminal else _log_lines)
+    try:
+        with warnings.catch_warnings():
+            if not debug:
+                _quiet_libraries()
+            yield
+    except (Exception, KeyboardInterrupt) as error:
+        if debug or isinstance(error, typer.Exit):
+            raise
+        message, status = _explain(error)
+        if not is_main_process():
+            time.sleep(3)  # if the main process failed too, it says so, and the launcher then ends this one
+        _errors.print(Text.assemble(("Error: " if status < 128 else "", "bold red"), literal(message)), soft_wrap=True)
+        raise typer.Exit(status) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+        progress.set_display(None)
+        if (distributed := sys.modules.get("torch.distributed")) and distributed.is_available():
+            with suppress(Exception):
+                distributed.destroy_process_group()
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return str(error) or "Stopped.", 128 + getattr(error, "signal_number", 2)
+    if isinstance(error, UsageError | RunError):
+        return str(error), 2 if isinstance(error, UsageError) else 1
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}.", 1
+    return f"{type(error).__name__}: {error}\nAdd --debug to see where it happened.", 1
+
+
+def _quiet_libraries() -> None:
+    warnings.simplefilter("ignore")
+    for library in ("TRANSFORMERS", "DATASETS", "HF_HUB", "EVALUATE"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not _errors.is_terminal:  # in a terminal, a download's progress is worth seeing
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for name in ("matplotlib", "accelerate", "torch"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _console(*, stderr: bool) -> Console:
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else 200)
+
+
+_errors = _console(stderr=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ""
+        show(Text.assemble(prefix, literal(record.getMessage())), stderr=True)
+
+
+_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(bar_width=20),
+    TextColumn("{task.fields[status]}", markup=False),
+    TimeRemainingColumn(compact=True),
+    TextColumn("left"),
+    console=_errors,
+    transient=True,
+    refresh_per_second=4,
+    redirect_stdout=False,
+)
+
+
+@contextmanager
+def _live_bar(title: str, total: float | None, done: float) -> Iterator[progress.Advance]:
+    task = _bars.add_task(literal(title).plain, total=total, completed=int(done), status="")
+    _bars.start()
+    try:
+        yield lambda done, status: _bars.update(task, completed=done, status=status)
+    finally:
+        _bars.remove_task(task)
+        if not _bars.tasks:
+            _bars.stop()
+
+
+@contextmanager
+def _log_lines(title: str, total: float | None, first: float) -> Iterator[progress.Advance]:
+    began = shown = time.monotonic()
+
+    def advance(done: float, status: str) -> None:
+        nonlocal shown
+        now = time.monotonic()
+        if now - shown >= _LOG_LINE_SECONDS and total and done > first:
+            left = timedelta(seconds=round((now - began) * max(total - done, 0) / (done - first)))
+            show(f"{title}: {min(done / total, 1):.0%}  {status}  {left} left", stderr=True)
+            shown = now
+
+    yield advance

@@ -1,0 +1,211 @@
+"""Score a fine-tuned run on a split or a file, or a language model on text or zero-shot."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gptcli.data.corpus import find_corpus
+from gptcli.data.labels import label_key
+from gptcli.data.model_inputs import fit_table, with_labels_as_spelt
+from gptcli.data.splits import Split, TaskData, labelled_examples, take_sample
+from gptcli.data.tables import open_table, write_table
+from gptcli.data.tasks import Task, find_task
+from gptcli.data.token_cache import tokenise
+from gptcli.errors import RunError, UsageError
+from gptcli.hardware import Hardware
+from gptcli.jobs.models import StoredModel, describe_model, find_model
+from gptcli.records import builtin_recipes
+from gptcli.results import Score, TextScore, ZeroShotResult
+from gptcli.scoring.perplexity import perplexity, text_loss
+from gptcli.scoring.scores import score_predictions
+from gptcli.scoring.zero_shot import ZeroShotScorer
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: str | Path,
+    *,
+    task: str | Path | None = None,
+    data: str | Path | None = None,
+    split: str = "dev",
+    file: str | Path | None = None,
+    text_columns: Sequence[str] = (),
+    choice_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    max_examples: int | None = None,
+    out: str | Path | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Score:
+    """Score a fine-tuned run on a split of its own task or of a like one, or on a labelled `file`.
+
+    A split without labels gets no score. Its predictions are written to the folder `out`, ready to submit.
+    """
+    hardware, stored = Hardware(device, precision), find_model(model)
+    log.info(stored.describe())
+    own = stored.task
+    scored_task = own if task is None else find_task(task)
+    positions = _match_labels(scored_task, own, stored.name)
+
+    def read() -> Split:
+        if file is None:
+            return _read_split(stored, scored_task, data, split, max_examples)
+        table, layout = fit_table(scored_task, open_table(Path(file)), text_columns, choice_columns, label_column)
+        examples = labelled_examples(table, with_labels_as_spelt(scored_task, table, layout))
+        return Split(Path(file).name, take_sample(examples, max_examples)[0], len(examples))
+
+    found = hardware.on_main(read)
+    predictions = stored.predictor(hardware)(found.examples, f"Scoring {found.name}")
+    values = [positions[int(value)] for value in predictions.values] if positions else predictions.values
+    score = score_predictions(scored_task, found, values, predictions.truncated)
+    if file is not None:
+        return score.model_copy(update={"paper": {}})
+    if found.is_labelled and not (scored_task.submission and found.name in scored_task.submission.files):
+        return score
+    folder = Path(out) if out else stored.folder / "submission"
+    files = hardware.on_main(lambda: _write_submission(scored_task, found, values, folder))
+    return score.model_copy(update={"submission": files})
+
+
+def evaluate_text(
+    model: str | Path,
+    text: str | Path | Sequence[str | Path],
+    *,
+    context: int | None = None,
+    stride: int | None = None,
+    unwrap: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+) -> TextScore:
+    """Score every token of a text after the first, once. `stride` defaults to the context: windows do not overlap."""
+    hardware = Hardware(device, precision)
+    log.info(describe_model(model))
+    corpus = hardware.on_main(lambda: find_corpus([text] if isinstance(text, str | Path) else text, unwrap=unwrap))
+    stored = find_model(model)
+    longest = stored.config.n_positions
+    context = longest if context is None else context
+    stride = context if stride is None else stride
+    if not 1 <= context <= longest:
+        raise UsageError(f"--context must be from 1 to {longest}, the model's own.")
+    if not 1 <= stride <= context:
+        raise UsageError(f"--stride must be from 1 to the context, {context}, or some tokens would go unscored.")
+    if not unwrap and corpus.looks_wrapped():
+        log.warning(
+            "The text is hard-wrapped, and is scored as it is. To join its lines as pretrain does, add --unwrap."
+        )
+    tokens = tokenise(corpus, stored.tokenizer)
+    if len(tokens.ids) < 2:
+        raise UsageError("The text has a single token, which leaves nothing to predict.")
+    loss, count = text_loss(hardware.place(stored.language_model()), [tokens.ids], context, stride, hardware, "Scoring")
+    if not math.isfinite(loss):
+        raise RunError("The model's loss is not finite. Try --precision fp32.")
+    scored_bytes = max(tokens.text_bytes - len(stored.tokenizer.decode(tokens.ids[:1].tolist()).encode()), 1)
+    metrics = {"loss": loss, "perplexity": perplexity(loss), "bits_per_byte": loss * count / math.log(2) / scored_bytes}
+    return TextScore(tokens=count, context=context, stride=stride, metrics=metrics)
+
+
+def evaluate_zero_shot(
+    model: str | Path,
+    *,
+    tasks: Sequence[str | Path] = (),
+    data: str | Path | None = None,
+    split: str | None = None,
+    max_examples: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> ZeroShotResult:
+    """Apply the zero-shot rule of each task, by default the paper's four, on the split that studies report."""
+    hardware = Hardware(device, precision)
+    log.info(describe_model(model))
+    recipes = [find_task(name) for name in tasks or builtin_recipes("task")]
+    if not tasks:
+        recipes = [task for task in recipes if task.zero_shot and task.zero_shot.ceiling]
+    work = hardware.on_main(
+        lambda: [zero_shot_splits(TaskData.locate(task, data), split, max_examples) for task in recipes]
+    )
+    stored = find_model(model)
+    scorer = ZeroShotScorer(hardware.place(stored.language_model()), stored.tokenizer, hardware)
+    scores = [scorer.score(task, *splits) for task, splits in zip(recipes, work, strict=True)]
+    if len(scores) == 1:
+        return ZeroShotResult(**scores[0].model_dump(include={"task", "split", "examples", "metrics"}), tasks=scores)
+    metrics = {f"{name}_{score.task}": value for score in scores for name, value in score.metrics.items()}
+    return ZeroShotResult(
+        task=None, split=None, examples=sum(s.examples for s in scores), metrics=metrics, tasks=scores
+    )
+
+
+def zero_shot_splits(data: TaskData, split: str | None, max_examples: int | None) -> tuple[Split, Split | None]:
+    """Return the split to score, and the one that sets the threshold if the rule has one."""
+    task = data.task
+    if task.zero_shot is None:
+        known = [name for name in builtin_recipes("task") if find_task(name).zero_shot]
+        raise UsageError(f"{task.display_name} has no zero-shot rule. These have: {', '.join(known)}.")
+    scored = data.split(split or task.report_split, max_examples)
+    if not scored.is_labelled:
+        raise UsageError(
+            f"The {scored.name} split of {task.display_name} has no labels. Use --split {task.report_split}."
+        )
+    if task.zero_shot.rule != "threshold":
+        return scored, None
+    if scored.name == "train":
+        raise UsageError(f"The threshold of {task.display_name} is set on train, so train cannot be the scored split.")
+    return scored, data.split("train", max_examples)
+
+
+def _read_split(stored: StoredModel, task: Task, data: str | Path | None, name: str, max_examples: int | None) -> Split:
+    assert stored.run is not None
+    inputs = stored.run["inputs"]
+    if task.layout is None:
+        found = TaskData.locate(task, data, [Path(inputs["data"])] if "data" in inputs else [])
+    elif all(Path(inputs[key]).exists() for key in ("train", "dev") if key in inputs):
+        found = TaskData.from_files(
+            Path(inputs["train"]), Path(inputs["dev"]) if "dev" in inputs else None, task.layout
+        )
+        trained_on = found.split("train", stored.run["settings"]["max_examples"]).fingerprint
+        if "dev" not in inputs and trained_on != stored.run["fingerprints"]["training data"]:
+            raise UsageError(f"{inputs['train']} has changed, so its held-out rows are no longer known. Use --file.")
+    else:
+        raise UsageError(f"The files that {stored.name} was trained with have moved. Name a labelled file with --file.")
+    return found.split(name, max_examples)
+
+
+def _match_labels(task: Task, own: Task, model: str) -> list[int]:
+    """Return, for each of the model's classes, its position among the task's. Names decide, never numbers."""
+    if (task.format, task.regression) != (own.format, own.regression):
+        raise UsageError(
+            f"{model} was fine-tuned for {own.display_name}, whose format is not that of {task.display_name}."
+        )
+    positions = {label_key(label): position for position, label in enumerate(task.labels)}
+    if set(positions) != set(map(label_key, own.labels)):
+        raise UsageError(
+            f"{model} knows the labels {', '.join(own.labels)}, but {task.display_name} has {', '.join(task.labels)}. "
+            f"Fine-tune it first: gptcli finetune --task {task.name} --model {model}"
+        )
+    return [positions[label_key(label)] for label in own.labels]
+
+
+def _write_submission(task: Task, split: Split, values: Sequence[float], folder: Path) -> list[str]:
+    """Write predictions as GLUE wants them: a file for each part, with the publisher's index and label spelling."""
+    spellings = (task.files and task.files.label_values) or task.labels
+    bounds = (task.submission and task.submission.clip) or (-math.inf, math.inf)
+    if len(split.examples) < split.total:
+        log.warning("These predictions are for a sample. A submission needs every row: leave out --max-examples.")
+    written = []
+    for part in dict.fromkeys(example.part for example in split.examples):
+        name = f"{split.name}_{part}" if part else split.name
+        path = folder / Path((task.submission and task.submission.files.get(name)) or f"{task.name}-{name}.tsv").name
+        with write_table(path, ["index", "prediction"]) as write:
+            for example, value in zip(split.examples, values, strict=True):
+                if example.part == part:
+                    write(
+                        [
+                            example.index,
+                            spellings[int(value)] if spellings else round(float(np.clip(value, *bounds)), 3),
+                        ]
+                    )
+        written.append(str(path))
+    return written

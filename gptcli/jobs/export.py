@@ -1,0 +1,78 @@
+"""Write a model as a stock Transformers folder, which loads without gptcli."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from gptcli import hub
+from gptcli.errors import UsageError
+from gptcli.files import write_json
+from gptcli.jobs.model_card import export_card
+from gptcli.jobs.models import StoredModel, find_model, refuse_writing_over, special_token_ids
+from gptcli.model import stock
+from gptcli.results import ExportResult
+
+log = logging.getLogger(__name__)
+_FILES = ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "README.md")
+
+
+def export(
+    model: str | Path,
+    out: str | Path,
+    *,
+    language_model: bool = False,
+    push_to_hub: str | None = None,
+    public: bool = False,
+    overwrite: bool = False,
+) -> ExportResult:
+    """Write stock OpenAIGPT (post-norm) or GPT2 (pre-norm) files. `language_model` leaves out any task head."""
+    stored, out = find_model(model), Path(out)
+    log.info(stored.describe())
+    with_head = stored.config.task_format is not None and not language_model
+    _check_has_stock_form(stored, with_head)
+    refuse_writing_over(stored, out)
+    if out.is_file() or (out / "run.json").exists():
+        raise UsageError(f"{out} is a file or a run folder. Use another --out.")
+    if not overwrite and (present := [name for name in _FILES if (out / name).exists()]):
+        raise UsageError(f"{out} already has {present[0]}. Use another --out, or add --overwrite.")
+
+    loaded = stored.language_model(**special_token_ids(stored.tokenizer, for_task=False))
+    weights, config = loaded.state_dict(), stored.config if with_head else loaded.config
+    if with_head:
+        weights["score.weight"] = stored.weights()["score.weight"]
+    stock_config = stock.config_to_stock(config)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".partial") as scratch:
+        folder = Path(scratch)
+        save_file(stock.weights_to_stock(weights, config), folder / "model.safetensors", {"format": "pt"})
+        write_json(folder / "config.json", stock_config)
+        max_length = stored.max_length if with_head else config.n_positions
+        stored.tokenizer.save(folder, max_length, for_task=with_head, strip=with_head)
+        (folder / "README.md").write_text(export_card(config, stored.run, push_to_hub or out.name), encoding="utf-8")
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")
+        for name in _FILES:
+            (folder / name).replace(out / name)
+    try:
+        url = hub.upload_model(out, _FILES, push_to_hub, private=not public) if push_to_hub else None
+    except hub.HubError as error:
+        raise UsageError(
+            f"The export is in {out}, but it could not be uploaded: {error}. Check the name, and log in with `hf auth login`."
+        ) from error
+    return ExportResult(out=str(out), architecture=stock_config["architectures"][0], url=url)
+
+
+def _check_has_stock_form(stored: StoredModel, with_head: bool) -> None:
+    config = stored.config
+    if config.backbone != "transformer":
+        raise UsageError(
+            f"{stored.name} is an LSTM, which has no stock equivalent. It loads after `import gptcli.model`."
+        )
+    is_regression = config.problem_type == "regression"
+    if with_head and (is_regression or config.task_format not in ("classification", "entailment")):
+        raise UsageError(
+            f"{stored.name} has a {'regression' if is_regression else config.task_format} head, which has no stock "
+            "equivalent. Use `gptcli predict`, or export it without the head by adding --language-model."
+        )

@@ -1,0 +1,246 @@
+"""Fine-tune a model on a task (paper, sections 3.2 and 3.3)."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gptcli.data.examples import Format
+from gptcli.data.formats import Inputs
+from gptcli.data.splits import Split, TaskData
+from gptcli.data.task_batches import TaskBatches
+from gptcli.data.tasks import Task, find_task
+from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import UsageError
+from gptcli.files import fingerprint
+from gptcli.hardware import Hardware
+from gptcli.jobs.model_card import finetuning_card
+from gptcli.jobs.models import (
+    GPT2_MODEL,
+    StoredModel,
+    default_model,
+    describe_model,
+    find_model,
+    refuse_writing_over,
+    save_model,
+    special_token_ids,
+    task_model_class,
+)
+from gptcli.model.task_models import TaskModel
+from gptcli.model.transfer import start_task_model
+from gptcli.results import FinetuneResult
+from gptcli.scoring.predictions import Predictions, Predictor
+from gptcli.scoring.scores import score_predictions
+from gptcli.settings import Execution, FinetuneSettings, resolve
+from gptcli.training.curves import draw_losses
+from gptcli.training.logbook import read_log
+from gptcli.training.loop import Loop
+from gptcli.training.run import Run, open_run
+
+log = logging.getLogger(__name__)
+_TRAIN_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class FinetunePlan:
+    """A run whose inputs are found and checked, before any slow step."""
+
+    task: Task
+    origin: dict[str, str]
+    train: Split
+    scored: list[Split]  # dev first
+    settings: FinetuneSettings
+    execution: Execution
+    hardware: Hardware
+    start: StoredModel
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        fingerprints = {
+            "task": fingerprint(self.task.model_dump(include={"format", "labels", "regression", "metrics", "whole"})),
+            "training data": self.train.fingerprint,
+            "data to score": fingerprint([split.fingerprint for split in self.scored]),
+            "starting model": self.start.fingerprint if self.settings.pretrained else self.start.shape_fingerprint,
+        }
+        return {"command": "finetune", "settings": self.settings.model_dump(), "fingerprints": fingerprints}
+
+
+def finetune(
+    task: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    train: str | Path | None = None,
+    dev: str | Path | None = None,
+    format: Format | None = None,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    choice_columns: Sequence[str] = (),
+    regression: bool = False,
+    model: str | Path | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> FinetuneResult:
+    """Train, resume or report a run on a recipe (`task`) or on your own file (`train`). `settings` override the recipe."""
+    choices = {"format": format, "text_columns": text_columns, "label_column": label_column}
+    choices |= {"choice_columns": choice_columns, "regression": regression}  # type: ignore[dict-item]
+    if (task is None) == (train is None):
+        raise UsageError("Give either --task (see `gptcli recipes list`) or --train with a file of your own.")
+    if task is not None and (dev or any(choices.values())):
+        raise UsageError("--dev, --format, --regression and the column flags go with --train. A recipe has its own.")
+    if train is not None and data is not None:
+        raise UsageError("--data goes with --task. With --train, name the file itself.")
+    recipe = None if task is None else find_task(task)
+    checked, execution = resolve(FinetuneSettings, recipe.settings if recipe else {}, settings)
+    hardware = Hardware(execution.device, execution.precision)
+    name = model or (GPT2_MODEL if recipe is None else default_model())
+
+    def find_data() -> TaskData:
+        if recipe is None:
+            return TaskData.from_files(Path(str(train)), Path(dev) if dev else None, **choices)  # type: ignore[arg-type]
+        found = TaskData.locate(recipe, data, [Path(str(task)).parent] if Path(str(task)).is_file() else [])
+        splits_for(found, checked)
+        return found
+
+    log.info(describe_model(name))
+    task_data = hardware.on_main(find_data)  # before the model, whose download is the slower step
+    plan = plan_finetuning(task_data, find_model(name), settings)
+    folder = Path(out) if out else Path("runs", re.sub(r"[^\w .-]", "_", task_data.task.name).strip(". ") or "task")
+    return run_finetuning(plan, folder, overwrite)
+
+
+def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, Any]) -> FinetunePlan:
+    config, task = start.config, data.task
+    own_rate = {"lr": config.finetune_lr} if config.finetune_lr else {}
+    settings, execution = resolve(FinetuneSettings, own_rate, task.settings, overrides)
+    layers = settings.transfer_layers
+    if layers is not None and layers > config.n_layer:
+        raise UsageError(f"{start.name} has {config.n_layer} layers, so --transfer-layers cannot be {layers}.")
+    # Settings that mean the same are made the same, so that equal runs are seen to be equal.
+    plain = {"max_length": min(settings.max_length, config.n_positions)}
+    settings = settings.model_copy(update=plain | ({"transfer_layers": None} if layers == config.n_layer else {}))
+    hardware = Hardware(execution.device, execution.precision)
+
+    train, *scored = hardware.on_main(lambda: splits_for(data, settings))
+    return FinetunePlan(task, data.origin, train, scored, settings, execution, hardware, start)
+
+
+def splits_for(data: TaskData, settings: FinetuneSettings) -> list[Split]:
+    """Return the training split, then dev, then the others to score."""
+    cap = settings.max_examples
+    caps = {name: min(cap or _TRAIN_SAMPLE, _TRAIN_SAMPLE) if name == "train" else cap for name in settings.also_score}
+    splits = [data.split("train", cap), *(data.split(name, most) for name, most in ({"dev": cap} | caps).items())]
+    for split in splits:
+        if not split.is_labelled:
+            raise UsageError(
+                f"The {split.name} split of {data.task.display_name} has no labels to train or score with."
+            )
+    return splits
+
+
+def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> FinetuneResult:
+    refuse_writing_over(plan.start, out)
+    with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
+        if run.folder.result is not None:
+            log.info(f"The run in {out} is already finished.")
+            return FinetuneResult(**run.folder.result | {"out": str(out)})
+        result = _train(plan, run)
+        run.finish(result.as_json())
+        return result
+
+
+def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
+    task, settings, start = plan.task, plan.settings, plan.start
+    changes = special_token_ids(tokenizer, for_task=True) | {
+        "vocab_size": max(tokenizer.size, start.config.vocab_size),
+        "task_format": task.format,
+        "dropout": settings.dropout,
+        "head_dropout": settings.head_dropout,
+        "id2label": dict(enumerate(task.labels or ["score"])),
+        "label2id": {label: number for number, label in enumerate(task.labels or ["score"])},
+    }
+    if task.regression:
+        targets = torch.tensor([example.label for example in plan.train.examples], dtype=torch.float64)
+        spread = float(targets.std(correction=0)) or 1.0
+        changes |= {"problem_type": "regression", "target_mean": float(targets.mean()), "target_std": spread}
+    elif task.labels:
+        changes["problem_type"] = "single_label_classification"
+    config = start.config_with(**changes | ({} if settings.pretrained else {"pretraining_tokens": 0}))
+    torch.manual_seed(settings.seed)
+    if not settings.pretrained:
+        return task_model_class(config)(config)
+    return start_task_model(task_model_class(config), config, start.weights(), settings.transfer_layers, start.name)
+
+
+def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
+    task, settings, train = plan.task, plan.settings, plan.train
+    tokenizer = plan.start.tokenizer.with_task_tokens()
+    inputs = Inputs(train.examples, task.format, tokenizer, settings.max_length, cache=True)
+    size = f"{len(inputs):,}" if len(inputs) == train.total else f"a sample of {len(inputs):,} of the {train.total:,}"
+    log.info(
+        f"{task.display_name}: {size} training examples; {inputs.truncated:,} cut to {settings.max_length} tokens."
+    )
+    model = starting_model(plan, tokenizer)
+    labels = torch.tensor([example.label for example in train.examples])
+    share = model.config.can_share_prefixes
+    batches = TaskBatches(
+        inputs, labels, tokenizer.task_ids, settings.batch_size, settings.seed, settings.lm_coef, share
+    )
+    predictor = Predictor(model, tokenizer, settings.max_length, plan.hardware)
+
+    def after_update(loop: Loop) -> dict[str, float]:
+        if not settings.keep_best or (loop.state.step % batches.steps_per_epoch and loop.state.step < loop.steps):
+            return {}
+        dev, metric = plan.scored[0], task.metrics[0]
+        value = score_predictions(task, dev, predictor(dev.examples).values).metrics[metric]
+        if value is None:
+            return {}
+        loop.keep_if_best(-value if metric == "rmse" else value)
+        return {f"dev_{metric}": value}
+
+    facts = {"inputs": plan.origin | {"model": plan.start.name}, "tokenizer_fingerprint": tokenizer.fingerprint}
+    state = run.train(
+        model, batches, settings, after_update, **facts, task=task.model_dump(mode="json", exclude_none=True)
+    )
+    predictions = [predictor(split.examples, f"Scoring {split.name}") for split in plan.scored]
+    dev, *others = (
+        score_predictions(task, s, p.values, p.truncated) for s, p in zip(plan.scored, predictions, strict=True)
+    )
+    result = FinetuneResult(
+        **dict(dev),
+        out=str(run.folder.path),
+        model=plan.start.name,
+        steps=state.step,
+        train_examples=len(inputs),
+        train_split_examples=train.total,
+        train_truncated=inputs.truncated,
+        examples_per_second=state.per_second(state.timed_examples),
+        train_loss=state.train_loss,
+        skipped_updates=state.skipped_updates,
+        best_epoch=state.best_step and -(-state.best_step // batches.steps_per_epoch),
+        other_splits=others,
+    )
+
+    def write_results(folder: Path) -> None:
+        if plan.execution.save_weights:
+            save_model(model, tokenizer, folder, settings.max_length)
+        for split, predicted in zip(plan.scored, predictions, strict=True):
+            _write_predictions(split, predicted, folder / f"scores-{split.name}.jsonl")
+        draw_losses(read_log(run.folder.path), f"Fine-tuning on {task.display_name}", folder / "loss.png")
+        (folder / "README.md").write_text(finetuning_card(model.config, settings, result), encoding="utf-8")
+
+    run.write(write_results)
+    return result
+
+
+def _write_predictions(split: Split, predictions: Predictions, path: Path) -> None:
+    """Classes and answers are given by their position."""
+    with path.open("w", encoding="utf-8") as file:
+        for example, value, confidence in zip(split.examples, predictions.values, predictions.confidences, strict=True):
+            row = {"index": example.index, "part": example.part, "label": example.label}
+            file.write(json.dumps(row | {"prediction": value, "confidence": confidence}) + "\n")

@@ -1,0 +1,47 @@
+"""Metrics as `evaluate` modules that need no network and share no cache. Importing this takes seconds."""
+
+import math
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+from scipy import stats
+from sklearn import metrics
+
+FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+    "accuracy": metrics.accuracy_score,
+    "f1": partial(metrics.f1_score, zero_division=0),
+    "f1_macro": partial(metrics.f1_score, average="macro", zero_division=0),
+    "matthews_correlation": metrics.matthews_corrcoef,
+    "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic if len(truth) > 1 else math.nan,
+    "spearmanr": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
+    "rmse": metrics.root_mean_squared_error,
+}
+
+
+class TaskMetrics(evaluate.Metric):
+    """`compute(predictions=..., references=..., names=[...])` gives each named metric, or None where it is undefined."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        number = datasets.Value("float64")  # an integer type would truncate regression targets
+        features = datasets.Features({"predictions": number, "references": number})
+        return evaluate.MetricInfo(description="The metrics of GPT's tasks.", citation="", features=features)
+
+    def _compute(
+        self, predictions: Sequence[float], references: Sequence[float], names: Sequence[str]
+    ) -> dict[str, Any]:
+        truth, guess = np.array(references[:]), np.array(predictions[:])
+        with warnings.catch_warnings(action="ignore"):  # a constant prediction is flagged in the result
+            values = {name: float(FORMULAS[name](truth, guess)) for name in names}
+        return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def compute(names: Sequence[str], predictions: Sequence[float], references: Sequence[float]) -> dict[str, float | None]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        module = TaskMetrics(keep_in_memory=True, cache_dir=folder, seed=0)
+        return module.compute(predictions=[*map(float, predictions)], references=[*map(float, references)], names=names)

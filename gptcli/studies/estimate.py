@@ -1,0 +1,88 @@
+"""A rough time for what is left of a study, from its FLOP count and this machine's matrix-multiply speed."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from gptcli.data.splits import Split
+from gptcli.hardware import Hardware
+from gptcli.jobs.evaluate import zero_shot_splits
+from gptcli.jobs.finetune import splits_for
+from gptcli.model import GptcliConfig
+from gptcli.studies.plan import Cell
+from gptcli.studies.work import Pretraining
+
+_CHARS_PER_TOKEN = 3.7
+_SECONDS_PER_RUN = 1.0
+_WIDTH_AT_HALF_PEAK = {"cpu": 330, "mps": 1000, "cuda": 1200}  # narrow models spend their time outside the products
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float
+    seconds: float
+
+
+def matmul_flops_per_second(hardware: Hardware) -> float:
+    size = 1024 if hardware.device.type == "cpu" else 4096
+    matrix, times = torch.ones(size, size, device=hardware.device), []
+    with hardware.autocast():
+        matrix = matrix @ matrix  # now in the precision of training
+        for _ in range(8):
+            began = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+def forward_flops(config: GptcliConfig, length: float, predicts_tokens: bool) -> float:
+    """Return the FLOPs for one token of a sequence. Training takes three times as many."""
+    width, units = config.n_embd, config.lstm_units
+    if config.backbone == "lstm":
+        body = 4 * units * (width + units) + units * width
+    else:
+        body = config.n_layer * (12 * width**2 + int(length) * width)  # causal attention is half of the square
+    return 2.0 * (body + predicts_tokens * config.vocab_size * width)
+
+
+class Estimator:
+    def __init__(self, hardware: Hardware) -> None:
+        self._peak, self._half = matmul_flops_per_second(hardware), _WIDTH_AT_HALF_PEAK[hardware.device.type]
+
+    def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
+        settings = work.plan.settings
+        if settings.minutes and not (settings.steps or settings.epochs):
+            return Cost(0, 60 * settings.minutes)
+        by_epochs = (settings.epochs or 0) * work.plan.corpus.size_bytes / _CHARS_PER_TOKEN
+        tokens = (settings.steps or 0) * settings.batch_size * settings.context or by_epochs
+        return self._cost(3 * tokens * forward_flops(config, settings.context, True), config)
+
+    def cell(self, cell: Cell) -> Cost:
+        config, settings = cell.weights.config, cell.settings
+        if cell.study.zero_shot:
+            splits = list(filter(None, zero_shot_splits(cell.task.data, cell.splits[0], settings.max_examples)))
+            return self._cost(sum(_flops(split, cell, False) for split in splits), config)
+        train, *scored = splits_for(cell.task.data, settings)
+        batch = min(settings.batch_size / len(train.examples), 1)
+        epochs = min(filter(None, [settings.epochs, (settings.steps or 0) * batch]))
+        training = 3 * epochs * _flops(train, cell, settings.lm_coef > 0)
+        return self._cost(training + sum(_flops(split, cell, False) for split in scored), config)
+
+    def _cost(self, flops: float, config: GptcliConfig) -> Cost:
+        return Cost(flops, _SECONDS_PER_RUN + flops / self._peak * (1 + self._half / config.n_embd))
+
+
+def _flops(split: Split, cell: Cell, predicts_tokens: bool) -> float:
+    config, some = cell.weights.config, split.examples[:: max(len(split.examples) // 200, 1)]
+    longest = min(cell.settings.max_length, config.n_positions)
+    lengths = [min(sum(map(len, (*e.texts, *e.choices))) / _CHARS_PER_TOKEN + 3, longest) for e in some]
+    length = sum(lengths) / len(lengths)
+    copies = (
+        2
+        if cell.task.data.task.format == "similarity"
+        else 1
+        if config.can_share_prefixes
+        else len(some[0].choices) or 1
+    )
+    return len(split.examples) * copies * length * forward_flops(config, length, predicts_tokens)

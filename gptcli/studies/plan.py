@@ -1,0 +1,167 @@
+"""Studies, a scale and flags become cells: one for each variant, task and seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gptcli.data.splits import TaskData, name_of_file
+from gptcli.data.tasks import find_task
+from gptcli.errors import UsageError
+from gptcli.hardware import Hardware
+from gptcli.jobs.evaluate import zero_shot_splits
+from gptcli.jobs.finetune import plan_finetuning, splits_for
+from gptcli.settings import FinetuneSettings, merge_layers, resolve
+from gptcli.studies.recipe import OwnFiles, Scale, Study, Variant
+from gptcli.studies.weights import Weights, WeightSources
+from gptcli.studies.work import Finetuning, Work, ZeroShotPlan, ZeroShotScoring
+
+
+@dataclass(frozen=True)
+class StudyTask:
+    data: TaskData
+    flags: list[object]  # that name it on a command line
+
+
+@dataclass
+class Cell:
+    study: Study
+    variant: Variant
+    task: StudyTask
+    weights: Weights
+    overrides: dict[str, Any]
+    settings: FinetuneSettings
+    seed: int | None = None
+    step: int | None = None  # of the snapshot, in a zero-shot study
+    work: Work | None = None  # None until the starting weights exist, as their content is part of its name
+
+    @property
+    def splits(self) -> list[str]:
+        return self.study.splits or [self.task.data.task.report_split]
+
+    def __str__(self) -> str:
+        which = f"step {self.step:,}" if self.step else "" if self.seed is None else f"seed {self.seed}"
+        return ", ".join(filter(None, [self.variant.display_name, self.task.data.task.display_name, which]))
+
+
+@dataclass
+class Plan:
+    out: Path
+    scale_name: str
+    scale: Scale
+    sources: WeightSources
+    hardware: Hardware
+    overrides: dict[str, Any]
+    seeds: int | None
+    studies: list[tuple[Study, list[StudyTask]]]
+    _works: dict[str, Work] = field(default_factory=dict)
+
+    def cells(self) -> list[Cell]:
+        """Return the cells as they stand now. Finishing a pretraining gives more of them their work."""
+        return [cell for study, tasks in self.studies for cell in self._cells_of(study, tasks)]
+
+    def _cells_of(self, study: Study, tasks: list[StudyTask]) -> list[Cell]:
+        cells = []
+        for variant in study.variants:
+            weights = self.sources.weights(variant.pretraining, snapshots=study.zero_shot)
+            for task in tasks:
+                overrides = self._overrides(study, variant, task)
+                settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
+                known = (study, variant, task, weights, overrides, settings)
+                if study.zero_shot:
+                    zero_shot_splits(task.data, (study.splits or [None])[0], settings.max_examples)
+                    cells += [
+                        self._with_work(Cell(*known, step=step), path) for step, path in weights.snapshots().items()
+                    ]
+                else:
+                    splits_for(task.data, settings)
+                    seeds = range(self.seeds or study.seeds or self.scale.seeds)
+                    cells += [self._with_work(Cell(*known, seed=seed), weights.folder) for seed in seeds]
+        return cells
+
+    def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
+        recipe = task.data.task
+        for_every_run = {key: self.overrides[key] for key in ("steps", "max_examples") if key in self.overrides}
+        overrides = merge_layers(self.scale.settings, study.settings, self.overrides, variant.settings, for_every_run)
+        if study.zero_shot:
+            return overrides
+        # Every cell scores what any of the paper's studies asks for, so that they can share it.
+        splits = {"train", recipe.report_split, *study.splits} - {"dev"}
+        return overrides | {"also_score": ",".join(sorted(splits))}
+
+    def _with_work(self, cell: Cell, folder: Path | None) -> Cell:
+        if folder is None:
+            return cell
+        key = repr((str(folder), cell.task.flags, cell.overrides, cell.seed, cell.splits))
+        if key not in self._works:
+            self._works[key] = self._zero_shot(cell, folder) if cell.study.zero_shot else self._finetuning(cell, folder)
+        cell.work = self._works[key]
+        return cell
+
+    def _finetuning(self, cell: Cell, folder: Path) -> Work:
+        model = cell.weights.given or self.sources.find_model(folder)
+        settings = cell.overrides | {"seed": cell.seed}
+        shown = {key: value for key, value in settings.items() if key != "save_weights"}
+        assignments = [word for key, value in shown.items() for word in ("--set", f"{key}={_spell(value)}")]
+        command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name, *assignments]
+        return Finetuning(self.out, plan_finetuning(cell.task.data, model, settings), command)
+
+    def _zero_shot(self, cell: Cell, folder: Path) -> Work:
+        cap = cell.settings.max_examples
+        split, train = zero_shot_splits(cell.task.data, cell.splits[0], cap)
+        plan = ZeroShotPlan(self.sources.find_model(folder), cell.task.data.task, split, train, self.hardware)
+        command = ["gptcli", "eval", folder, "--zero-shot", *cell.task.flags, "--split", split.name]
+        command += ["--precision", self.hardware.precision, *(["--max-examples", cap] if cap else [])]
+        return ZeroShotScoring(self.out, plan, command)
+
+
+def choose_tasks(
+    studies: list[Study], scale: Scale, asked: Sequence[str], data: str | Path | None
+) -> list[tuple[Study, list[StudyTask]]]:
+    """Find every study's data. `asked` narrows the studies, and a task that none of them lists is added to each."""
+
+    def name_of(task: str | OwnFiles) -> str:
+        return find_task(task).name if isinstance(task, str) else task.name or name_of_file(Path(task.train))
+
+    own_names = {name_of(task) for study in studies for task in study.tasks}
+    wanted = {name if name in own_names else find_task(name).name: name for name in asked}
+    found: dict[str, StudyTask] = {}
+    chosen = []
+    for study in studies:
+        tasks = study.tasks
+        if wanted:
+            extra = [task for name, task in wanted.items() if name not in own_names]
+            tasks = [task for task in tasks if name_of(task) in wanted]
+            tasks += [task for task in extra if not study.zero_shot or find_task(task).zero_shot]
+        elif scale.tasks and all(isinstance(task, str) and not Path(task).suffix for task in tasks):
+            tasks = list(scale.tasks)
+        if len(set(map(name_of, tasks))) < len(tasks):
+            raise UsageError(f"Two tasks of {study.name} have the same name. Give one another.")
+        for task in tasks:
+            if repr(task) not in found:
+                found[repr(task)] = _locate(task, data)
+        if tasks:
+            chosen.append((study, [found[repr(task)] for task in tasks]))
+    if not chosen:
+        raise UsageError(f"None of the tasks {', '.join(asked)} has a zero-shot rule.")
+    return chosen
+
+
+def _locate(task: str | OwnFiles, data: str | Path | None) -> StudyTask:
+    if isinstance(task, str):
+        found = TaskData.locate(find_task(task), data, [Path(task).parent] if Path(task).is_file() else [])
+        return StudyTask(found, ["--task", task, *(["--data", data or found.origin["data"]] if found.origin else [])])
+    choices = task.model_dump(exclude={"train", "dev", "name"})
+    found = TaskData.from_files(Path(task.train), Path(task.dev) if task.dev else None, **choices)
+    found.task = found.task.model_copy(update={"name": task.name or found.task.name})
+    flags: list[object] = ["--regression"] * task.regression  # type: ignore[assignment]
+    for key, value in task.model_dump(exclude={"name", "regression"}, exclude_none=True).items():
+        for one in value if isinstance(value, list) else [value]:
+            flags += ["--" + key.replace("columns", "column").replace("_", "-"), one]
+    return StudyTask(found, flags)
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(value)
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

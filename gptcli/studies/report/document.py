@@ -1,0 +1,118 @@
+"""The report, in no particular file format."""
+
+from dataclasses import dataclass
+
+from gptcli.data.splits import Split
+from gptcli.jobs.finetune import splits_for
+from gptcli.results import AblateResult, CellScore
+from gptcli.studies.plan import Cell, Plan
+from gptcli.studies.report.claims import judge
+from gptcli.studies.report.scores import scores_of
+from gptcli.studies.report.tables import Grid, StudyScores, claims_grid
+from gptcli.studies.weights import Weights
+
+_PAPER = "The paper's has 12 layers of width 768, and was pretrained on BooksCorpus for 100 epochs."
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    scores: StudyScores
+    claims: Grid | None
+    notes: list[str]
+    commands: list[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    about: list[str]
+    sections: list[Section]
+    result: AblateResult
+
+
+def build_report(plan: Plan, since: float) -> Report:
+    """It holds no dates or timings, so the same results always give the same report."""
+    cells, sections, every_score, every_claim = plan.cells(), [], [], []
+    for study, study_tasks in plan.studies:
+        own = [cell for cell in cells if cell.study is study]
+        by_cell = [scores_of(cell, since) for cell in own]
+        scores, tasks = [score for found in by_cell for score in found], [task.data.task for task in study_tasks]
+        claims = [judge(study.name, claim, tasks, [found[0] for found in by_cell]) for claim in study.claims]
+        notes = [*study.notes, *_troubles(own, by_cell), *_subsets(own)]
+        if any(claim.seeds == 1 for claim in claims):
+            notes.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
+        if study.figure == "updates" and (ceilings := [t for t in tasks if t.zero_shot and t.zero_shot.ceiling]):
+            listed = ", ".join(
+                f"{t.display_name} {100 * (t.zero_shot.ceiling or 0):.1f}" for t in ceilings if t.zero_shot
+            )
+            notes.append(f"In the figure, 0 is chance and 1 is the best single model before the paper: {listed}.")
+        commands = list(dict.fromkeys(score.command for score in scores if score.command))
+        grid = claims_grid(claims) if claims else None
+        sections.append(
+            Section(study.description or study.name, StudyScores(study, tasks, scores), grid, notes, commands)
+        )
+        every_score += scores
+        every_claim += claims
+    result = AblateResult(out=str(plan.out), scale=plan.scale_name, cells=every_score, claims=every_claim)
+    return Report(f"GPT studies at {plan.scale_name} scale", _about(plan, cells, every_score), sections, result)
+
+
+def _about(plan: Plan, cells: list[Cell], scores: list[CellScore]) -> list[str]:
+    done = sum(score.status == "done" for score in scores)
+    about = [] if done == len(scores) else [f"{done} of {len(scores)} scores are in."]
+    models = list(dict.fromkeys(_describe(cell.weights) for cell in cells if not cell.weights.lack))
+    about += [f"Model: {model}." for model in models] + [_PAPER]
+    if plan.sources.model and plan.sources.pretrainings and not plan.sources.matches_model:
+        about.append(
+            f"The study's own pretraining does not match the text, size or budget of {plan.sources.model.name}, "
+            "so a difference between them is not due to the architecture alone."
+        )
+    changed = plan.scale.settings | plan.overrides
+    if listed := [f"{key}={value}" for key, value in changed.items() if key in type(cells[0].settings).model_fields]:
+        about.append(f"Fine-tuning differs from the paper's in: {', '.join(listed)}.")
+    about.append(
+        "Scores are × 100: mean ± standard deviation (number of fine-tuning seeds). Each model is pretrained once. "
+        "A column names its metric, its split and the examples scored; the paper's are single runs on test sets."
+    )
+    return about
+
+
+def _describe(weights: Weights) -> str:
+    config, source = weights.config, weights.pretraining
+    shape = (
+        f"LSTM of {config.lstm_units:,} units"
+        if config.backbone == "lstm"
+        else f"Transformer of {config.n_layer} layers"
+    )
+    tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
+    rate = source.plan.settings.finetune_lr if source else config.finetune_lr
+    parts = [shape, f"width {config.n_embd}", f"context {config.n_positions}"]
+    parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"fine-tuning rate {rate or 0:g}"] * bool(rate)
+    return (f"{weights.given.name}, a " if weights.given else "") + ", ".join(parts)
+
+
+def _troubles(cells: list[Cell], by_cell: list[list[CellScore]]) -> list[str]:
+    notes = []
+    for cell, scores in zip(cells, by_cell, strict=True):
+        if scores[0].status == "unavailable":
+            notes.append(f"{cell.variant.display_name} {scores[0].reason}.")
+        elif scores[0].status == "failed":
+            notes.append(f"Failed: {cell}. {scores[0].reason}")
+    if any(score.predicts_one_class for scores in by_cell for score in scores):
+        notes.append("† At least one run gave the same answer to every example.")
+    return list(dict.fromkeys(notes))
+
+
+def _subsets(cells: list[Cell]) -> list[str]:
+    """Name each split that was smaller than the publisher's, whether by sampling or because the files were."""
+    smaller: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        data, task = cell.task.data, cell.task.data.task
+        used: list[Split] = [] if cell.study.zero_shot else splits_for(data, cell.settings)[:1]
+        used += [data.split(name, cell.settings.max_examples) for name in cell.splits if name != "train"]
+        for split in used:
+            if len(split.examples) < (whole := max(split.total, task.published_sizes.get(split.name, 0))):
+                smaller.setdefault(task.display_name, {})[f"{split.name} {len(split.examples):,} of {whole:,}"] = None
+    listed = "; ".join(f"{name} {', '.join(sizes)}" for name, sizes in smaller.items())
+    return [f"Subsets, so not comparable with the paper: {listed}."] if smaller else []

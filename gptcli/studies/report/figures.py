@@ -1,0 +1,80 @@
+"""The two halves of Figure 2."""
+
+from io import BytesIO
+from typing import Any
+
+from gptcli.results import metric_scale
+from gptcli.studies.report.tables import StudyScores
+
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # told apart with any colour vision
+_STYLES = (("-", "o"), ("--", "s"), (":", "^"))
+
+
+def draw(scores: StudyScores) -> bytes | None:
+    """Return the study's figure as a PNG, or None if it has none or nothing to show yet."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if scores.study.figure is None or not any(score.status == "done" for score in scores.scores):
+        return None
+    with rc_context({"text.parse_math": False, "font.size": 10, "legend.frameon": False, "legend.fontsize": 9}):
+        figure = Figure(figsize=(7.5, 3.8), dpi=200, layout="constrained")
+        (_draw_layers if scores.study.figure == "layers" else _draw_updates)(figure, scores)
+        for axes in figure.axes:
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+        image = BytesIO()
+        figure.savefig(image, format="png")
+    return image.getvalue()
+
+
+def _draw_layers(figure: Any, scores: StudyScores) -> None:
+    """A panel for each task, as their scores lie far apart. Bars are one standard deviation over seeds."""
+    layers = {variant.name: int(variant.settings["transfer_layers"]) for variant in scores.study.variants}
+    for number, (axes, task) in enumerate(
+        zip(figure.subplots(1, len(scores.tasks), squeeze=False)[0], scores.tasks, strict=True)
+    ):
+        columns = [column for column in scores.columns() if column.task is task]
+        scale = metric_scale(task.metrics[0])
+        for column, (line, marker) in zip(columns, _STYLES, strict=False):
+            points = [(layers[v.name], summary) for v in scores.study.variants if (summary := column.summary(v)).values]
+            axes.errorbar(
+                [x for x, _ in points],
+                [scale * summary.mean for _, summary in points],
+                [scale * (summary.spread or 0) for _, summary in points],
+                color=_COLOURS[number % len(_COLOURS)],
+                linestyle=line,
+                marker=marker,
+                markersize=5,
+                markerfacecolor="white" if line != "-" else None,
+                label=column.details.partition("\n")[2] + " examples",
+            )
+        if (baseline := columns[0].baseline) is not None:
+            axes.axhline(scale * baseline, color="grey", linestyle=":", label=f"majority class ({columns[0].split})")
+        axes.set(title=task.display_name, xlabel="Layers transferred", xticks=sorted(set(layers.values())))
+        axes.set_ylabel(f"{task.metrics[0].replace('_', ' ').capitalize()} (%)")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
+
+
+def _draw_updates(figure: Any, scores: StudyScores) -> None:
+    from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+    axes = figure.subplots()
+    for number, column in enumerate(scores.columns()):
+        chance, rule = column.baseline or 0, column.task.zero_shot
+        ceiling, colour = (rule and rule.ceiling) or 1, _COLOURS[number % len(_COLOURS)]
+        for variant, (line, marker) in zip(scores.study.variants, _STYLES, strict=False):
+            steps = [step for _, one, step in scores.lines() if one is variant and column.summary(variant, step).values]
+            values = [(column.summary(variant, step).mean - chance) / (ceiling - chance) for step in steps]
+            axes.plot(
+                steps, values, line, color=colour, marker=marker, markersize=4, mfc=colour if line == "-" else "white"
+            )
+        axes.plot([], [], color=colour, linewidth=4, label=f"{column.title} ({column.details.partition(chr(10))[2]})")
+    for variant, (line, marker) in zip(scores.study.variants, _STYLES, strict=False):
+        face = "black" if line == "-" else "white"
+        axes.plot([], [], line, color="black", marker=marker, markersize=4, mfc=face, label=variant.display_name)
+    axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
+    axes.set(xscale="log", xlabel="Pretraining updates", ylabel="Relative score (0: chance, 1: best of 2018)")
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    figure.legend(loc="outside right center", handlelength=3)

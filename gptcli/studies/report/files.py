@@ -1,0 +1,42 @@
+"""Write the report in every format. Each file is replaced whole, so it can be read while the study runs."""
+
+import re
+from pathlib import Path
+
+from filelock import FileLock
+
+from gptcli.data.tables import write_table
+from gptcli.files import replacing, write_json, write_text
+from gptcli.results import CellScore
+from gptcli.studies.plan import Plan
+from gptcli.studies.report.document import Report, build_report
+from gptcli.studies.report.figures import draw
+from gptcli.studies.report.pages import Figures, as_html, as_latex, as_markdown
+
+_CSV_FIELDS = [name for name in CellScore.model_fields if name not in ("metrics", "baseline")]
+
+
+def write_report(plan: Plan, since: float) -> Report:
+    with FileLock(plan.out / ".report.lock"):  # so that no worker replaces a newer report with an older one
+        report = build_report(plan, since)
+        figures: Figures = {}
+        for section in report.sections:
+            if image := draw(section.scores):
+                name = re.sub(r"[^A-Za-z0-9-]", "-", section.scores.study.name) + ".png"
+                figures[section.scores.study.name] = (name, image)
+                with replacing(plan.out / name) as scratch:
+                    scratch.write_bytes(image)
+        for suffix, render in (("md", as_markdown), ("tex", as_latex), ("html", as_html)):
+            write_text(plan.out / f"report.{suffix}", render(report, figures))
+        write_json(plan.out / "report.json", report.result.as_json())
+        _write_csv(plan.out / "report.csv", report.result.cells)
+    return report
+
+
+def _write_csv(path: Path, scores: list[CellScore]) -> None:
+    place = _CSV_FIELDS.index("status") + 1
+    with write_table(path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:]]) as write:
+        for score in scores:
+            facts = [getattr(score, name) for name in _CSV_FIELDS]
+            for metric, value in (score.metrics or {"": None}).items():
+                write([*facts[:place], metric, value, score.baseline.get(metric), *facts[place:]])

@@ -1,0 +1,150 @@
+"""One study's scores, laid out as tables of plain text."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from gptcli.data.tasks import Task
+from gptcli.results import CellScore, ClaimResult, format_metric
+from gptcli.studies.recipe import Study, Variant
+from gptcli.studies.report.scores import Summary
+
+METRIC_NAMES = {
+    "matthews_correlation": "Matthews",
+    "f1": "F1",
+    "f1_macro": "macro F1",
+    "pearson": "Pearson",
+    "rmse": "RMSE",
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    header: list[str]  # a line break parts a column's name from its details
+    rows: list[list[str]]
+    left: int = 1  # columns of words; the rest are numbers
+    muted: set[int] = field(default_factory=set)  # rows that are for reference, not results
+
+
+@dataclass(frozen=True)
+class Column:
+    task: Task
+    split: str
+    part: str | None
+    scores: list[CellScore]
+
+    @property
+    def metric(self) -> str:
+        return "_".join(filter(None, [self.task.metrics[0], self.part]))
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, [self.task.display_name, self.part]))
+
+    @property
+    def details(self) -> str:
+        sizes = sorted({score.examples for score in self.scores if score.examples}) if not self.part else []
+        where = ", ".join([self.split, *["/".join(f"{size:,}" for size in sizes)] * bool(sizes)])
+        return f"{METRIC_NAMES.get(self.task.metrics[0], self.task.metrics[0])}\n{where}"
+
+    @property
+    def baseline(self) -> float | None:
+        return next((score.baseline.get(self.metric) for score in self.scores if score.status == "done"), None)
+
+    def summary(self, variant: Variant, step: int | None = None) -> Summary:
+        return Summary.of([s for s in self.scores if (s.variant, s.step) == (variant.name, step)], self.metric)
+
+    def paper(self, variant: Variant) -> float | None:
+        if variant.paper == "tasks":
+            return self.task.paper.get(self.metric)
+        return None if self.part else variant.paper.get(self.task.name)
+
+
+@dataclass(frozen=True)
+class StudyScores:
+    study: Study
+    tasks: list[Task]
+    scores: list[CellScore]
+
+    def columns(self) -> list[Column]:
+        columns = []
+        for task in self.tasks:
+            own = [score for score in self.scores if score.task == task.name]
+            for split in dict.fromkeys(score.split for score in own):
+                shows_parts = not (self.study.average or self.study.figure) and split in ("dev", "test")
+                scores = [score for score in own if score.split == split]
+                columns += [Column(task, split, part, scores) for part in [*task.parts * shows_parts, None]]
+        return columns
+
+    def lines(self) -> list[tuple[str, Variant, int | None]]:
+        """Return a title, a variant and a snapshot for each row of results."""
+        return [
+            (variant.display_name + (f", {step:,} updates" if step else ""), variant, step)
+            for variant in self.study.variants
+            for step in dict.fromkeys(score.step for score in self.scores if score.variant == variant.name)
+        ]
+
+    @property
+    def baseline_name(self) -> str:
+        return "Chance" if self.study.zero_shot else "Majority class"
+
+    def wide(self) -> Grid:
+        """Variants down and tasks across, as in the paper."""
+        columns, rows, muted = self.columns(), [], set()
+        has_average = self.study.average and len(columns) > 1
+
+        def reference(title: str, values: list[float | None]) -> None:
+            if any(value is not None for value in values):
+                average = None if None in values else statistics.fmean(value or 0 for value in values)
+                cells = [format_metric(column.metric, value) for column, value in zip(columns, values, strict=True)]
+                muted.add(len(rows))
+                rows.append([title, *[format_metric("", average)] * has_average, *cells])
+
+        for title, variant, step in self.lines():
+            cells = [column.summary(variant, step).text(not self.study.zero_shot) for column in columns]
+            rows.append([title, *([self.average(variant).text()] if has_average else []), *cells])
+            reference("in the paper (test)", [column.paper(variant) for column in columns])
+        reference(self.baseline_name, [column.baseline for column in columns])
+        header = ["", *["Average"] * has_average, *(f"{column.title}\n{column.details}" for column in columns)]
+        return Grid(header, rows, muted=muted)
+
+    def narrow(self) -> Grid:
+        """One score to a line, for a terminal."""
+        columns, rows = self.columns(), []
+        for column in columns:
+            names = [column.title, *column.details.split("\n")]
+            if len(self.lines()) < len(names):
+                names = [", ".join(names)]
+            for number, (title, variant, step) in enumerate(self.lines()):
+                score = column.summary(variant, step).text(not self.study.zero_shot)
+                references = (format_metric(column.metric, value) for value in (column.paper(variant), column.baseline))
+                rows.append([names[number] if number < len(names) else "", title, score, *references])
+        if self.study.average and len(columns) > 1:
+            for number, (title, variant, _) in enumerate(self.lines()):
+                rows.append(["" if number else "Average", title, self.average(variant).text(), "", ""])
+        return Grid(["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2)
+
+    def average(self, variant: Variant) -> Summary:
+        """The unweighted mean over tasks, for each seed that has them all."""
+        by_seed: dict[int | None, list[float | None]] = {}
+        own = [(column, score) for column in self.columns() for score in column.scores if score.variant == variant.name]
+        for column, score in own:
+            by_seed.setdefault(score.seed, []).append(score.metrics.get(column.metric))
+        values = [statistics.fmean(value or 0 for value in found) for found in by_seed.values() if None not in found]
+        return Summary("", values, frozenset(score.status for _, score in own))
+
+
+def claims_grid(claims: list[ClaimResult]) -> Grid:
+    def points(value: float | None) -> str:
+        return "-" if value is None else f"{100 * value:+z.1f}"
+
+    rows = [
+        [
+            claim.claim,
+            claim.verdict + ", on one seed" * (claim.seeds == 1 and claim.verdict != "not resolved"),
+            points(claim.difference),
+            "-" if claim.low is None else f"{points(claim.low)} to {points(claim.high)}",
+            f"{len(claim.tasks)} × {claim.seeds}",
+        ]
+        for claim in claims
+    ]
+    return Grid(["Claim", "Verdict", "Difference", "95% interval", "Tasks × seeds"], rows, left=2)

@@ -1,0 +1,58 @@
+"""Run a study's work. Any number of workers may share one folder: a lock on each run is all that they need."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from gptcli.errors import RunError, UsageError
+from gptcli.studies.plan import Plan
+from gptcli.studies.work import Work
+from gptcli.training.run_folder import FolderInUse, locked
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 2
+
+
+def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
+    """Return what can be started: pretraining first, then seed by seed, so that whole tables come early."""
+    cells = sorted(plan.cells(), key=lambda cell: cell.seed or 0)
+    titled: list[tuple[str, Work | None]] = [
+        (f"Pretraining ({work.plan.settings.backbone})", work) for work in plan.sources.pretrainings.values()
+    ]
+    titled += [(str(cell), cell.work) for cell in cells]
+    unique = {work.folder: (title, work) for title, work in titled if work}
+    return [(title, work) for title, work in unique.values() if work.result() is None and not work.failure(since)]
+
+
+def run_all(plan: Plan, since: float, after_each: Callable[[], None]) -> None:
+    """Go on until all work is done or has failed. Waiting for other workers is what takes over from one that dies."""
+    is_waiting = False
+    while pending := pending_work(plan, since):
+        started = False
+        for title, work in pending:
+            if _try(title, work, since):
+                started, is_waiting = True, False
+                after_each()
+        if not started:
+            if not is_waiting:
+                log.info(f"Waiting for {len(pending)} run(s) that other workers hold.")
+            is_waiting = True
+            time.sleep(_POLL_SECONDS)
+
+
+def _try(title: str, work: Work, since: float) -> bool:
+    try:
+        with locked(work.folder):
+            if work.result() is not None or work.failure(since):  # another worker has been here in the meantime
+                return False
+            log.info(f"Running {work.folder.name}: {title}")
+            work.set_failure(None)
+            try:
+                work.run()
+            except Exception as error:
+                reason = str(error) if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: {error}"
+                log.warning(f"{title} failed: {reason}")
+                work.set_failure(reason)
+            return True
+    except FolderInUse:
+        return False

@@ -1,0 +1,118 @@
+"""Where each variant's starting weights come from: the given model, a pretraining of the study's own, or nowhere."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from gptcli.errors import UsageError
+from gptcli.jobs.models import StoredModel, find_model
+from gptcli.jobs.pretrain import new_config, plan_pretraining, snapshot_steps
+from gptcli.model import GptcliConfig
+from gptcli.settings import merge_layers
+from gptcli.studies.recipe import Scale
+from gptcli.studies.work import Pretraining
+from gptcli.training.run_folder import snapshots_in
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Exactly one of `given`, `pretraining` and `lack` is set."""
+
+    given: StoredModel | None = None
+    pretraining: Pretraining | None = None
+    lack: str | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        """None while the weights do not exist."""
+        if self.pretraining:
+            return self.pretraining.folder if self.pretraining.result() else None
+        return self.given.folder if self.given else None
+
+    @cached_property
+    def config(self) -> GptcliConfig:
+        if self.pretraining:
+            plan = self.pretraining.plan
+            return new_config(plan.settings, plan.tokenizer.size if plan.tokenizer else plan.settings.vocab_size)
+        assert self.given is not None
+        return self.given.config
+
+    def snapshots(self) -> dict[int | None, Path | None]:
+        """Return the snapshots by step, or those to come as far as they are known."""
+        if self.folder:
+            return dict(snapshots_in(self.folder).items())
+        settings = self.pretraining.plan.settings if self.pretraining else None
+        return dict.fromkeys(
+            snapshot_steps(settings.snapshots, settings.steps) if settings and settings.steps else [None]
+        )
+
+
+class WeightSources:
+    """`overrides` are pretraining settings from the command line. No corpus is None; an empty one, the built-in text."""
+
+    def __init__(
+        self, out: Path, scale: Scale, model: StoredModel | None, corpus: list[str] | None, overrides: dict[str, Any]
+    ) -> None:
+        self.out, self.scale, self.model, self.corpus, self.overrides = out, scale, model, corpus, overrides
+        self.pretrainings: dict[Path, Pretraining] = {}
+        self.find_model = cache(find_model)
+        self._found: dict[str, Weights] = {}
+        # A pretraining run of our own knows its text and its budget, so others can be made to match it.
+        is_own = model and model.run and model.run["command"] == "pretrain" and not model.run["inputs"]["model"]
+        self._record = model.run if model and is_own else None
+
+    def weights(self, changes: dict[str, Any], *, snapshots: bool = False) -> Weights:
+        key = repr((sorted(changes.items()), snapshots))
+        if key not in self._found:
+            self._found[key] = self._find(changes, snapshots)
+        return self._found[key]
+
+    @property
+    def matches_model(self) -> bool:
+        """Tell whether every pretraining of the study's own has the given model's text and token budget."""
+        record = self._record
+        return record is not None and all(
+            (plan.corpus.fingerprint, plan.settings.steps) == (record["fingerprints"]["corpus"], record["steps"])
+            and all(
+                getattr(plan.settings, key) == record["settings"][key] for key in ("batch_size", "context", "width")
+            )
+            for plan in (work.plan for work in self.pretrainings.values())
+        )
+
+    def _find(self, changes: dict[str, Any], snapshots: bool) -> Weights:
+        model = self.model
+        if model and not changes and (not snapshots or snapshots_in(model.folder)):
+            if model.config.backbone != "transformer":
+                raise UsageError(f"{model.name} is an LSTM. A study starts from a Transformer, and makes its own LSTM.")
+            return Weights(given=model)
+        corpus = self.corpus if self.corpus is not None or not self._record else self._record["inputs"]["corpus"]
+        need = (
+            "pretraining snapshots"
+            if not changes
+            else "a pretrained LSTM"
+            if changes == {"backbone": "lstm"}
+            else "its own pretraining"
+        )
+        if corpus is None:
+            return Weights(lack=f"needs {need}, which {model and model.name} cannot give: add --corpus")
+        settings = merge_layers(self._like_the_model(), changes, self.overrides, {"save_weights": True})
+        if snapshots and not int(settings.get("snapshots", 0)):
+            raise UsageError("A zero-shot study needs snapshots, and the scale or --set has turned them off.")
+        try:
+            plan = plan_pretraining(corpus, self.scale.preset, model and model.name, None, settings)
+        except UsageError:
+            if self.corpus is not None or any(Path(source).exists() for source in corpus) or not corpus:
+                raise
+            return Weights(lack=f"needs {need}, and the corpus {corpus[0]} is no longer there: add --corpus")
+        if self._record and self.corpus is None and plan.corpus.fingerprint != self._record["fingerprints"]["corpus"]:
+            return Weights(lack=f"needs {need}, and the corpus of {model and model.name} has changed: add --corpus")
+        work = Pretraining(self.out, plan)
+        return Weights(pretraining=self.pretrainings.setdefault(work.folder, work))
+
+    def _like_the_model(self) -> dict[str, Any]:
+        if self._record:
+            same = self._record["settings"]
+            snapshots = same["snapshots"] or self.scale.pretraining.get("snapshots", 0)
+            return same | {"steps": self._record["steps"], "epochs": None, "minutes": None, "snapshots": snapshots}
+        return self.scale.pretraining

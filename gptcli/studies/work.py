@@ -1,0 +1,105 @@
+"""The runs of a study. Each is an ordinary run folder, named by a hash of what the run is."""
+
+import shlex
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gptcli.data.splits import Split
+from gptcli.data.tasks import Task
+from gptcli.files import fingerprint, read_json, write_json
+from gptcli.hardware import Hardware
+from gptcli.jobs.finetune import FinetunePlan, run_finetuning
+from gptcli.jobs.models import StoredModel
+from gptcli.jobs.pretrain import PretrainPlan, run_pretraining
+from gptcli.records import plain_name
+from gptcli.scoring.zero_shot import ZeroShotScorer
+from gptcli.training.run_folder import RunFolder, read_run
+
+_FAILURE = "failure.json"
+
+
+class Work:
+    def __init__(self, parent: Path, name: str, identity: dict[str, Any], command: list[object]) -> None:
+        self.identity, self.command = identity, shlex.join(map(str, command))
+        self.folder = parent / f"{plain_name(name)}-{fingerprint(identity)}"
+        self._result: dict[str, Any] | None = None
+
+    def run(self) -> None:
+        """Run, resume or pass over the work. The caller holds the folder."""
+        raise NotImplementedError
+
+    def result(self) -> dict[str, Any] | None:
+        if self._result is None and (record := read_run(self.folder)) and self._is_enough(record):
+            self._result = record.get("result")
+        return self._result
+
+    def failure(self, since: float) -> str | None:
+        """Return why the work failed. A failure from before this command began is tried again."""
+        with suppress(FileNotFoundError):
+            failure = read_json(self.folder / _FAILURE)
+            return failure["reason"] if failure["time"] >= since else None
+        return None
+
+    def set_failure(self, reason: str | None) -> None:
+        if reason is None:
+            (self.folder / _FAILURE).unlink(missing_ok=True)
+        else:
+            write_json(self.folder / _FAILURE, {"reason": reason, "time": time.time()})
+
+    def _is_enough(self, record: dict[str, Any]) -> bool:
+        return True
+
+
+class Pretraining(Work):
+    def __init__(self, out: Path, plan: PretrainPlan) -> None:
+        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, [])
+        self.plan = plan
+
+    def run(self) -> None:
+        run_pretraining(self.plan, self.folder)
+
+
+class Finetuning(Work):
+    def __init__(self, out: Path, plan: FinetunePlan, command: list[object]) -> None:
+        super().__init__(out / "cells", plan.task.name, plan.identity, command)
+        self.plan = plan
+        self.command += f" --out {shlex.quote(str(Path('runs', self.folder.name)))}"
+
+    def run(self) -> None:
+        record = read_run(self.folder)
+        run_finetuning(self.plan, self.folder, overwrite=bool(record and not self._is_enough(record)))
+
+    def _is_enough(self, record: dict[str, Any]) -> bool:
+        lacks_weights = record["status"] == "finished" and not record["execution"]["save_weights"]
+        return not (self.plan.execution.save_weights and lacks_weights)
+
+
+@dataclass(frozen=True)
+class ZeroShotPlan:
+    model: StoredModel
+    task: Task
+    split: Split
+    train: Split | None
+    hardware: Hardware
+
+
+class ZeroShotScoring(Work):
+    def __init__(self, out: Path, plan: ZeroShotPlan, command: list[object]) -> None:
+        fingerprints = {
+            "task": fingerprint(plan.task.model_dump(include={"zero_shot", "metrics"})),
+            "data": [plan.split.fingerprint, plan.train and plan.train.fingerprint],
+            "model": plan.model.fingerprint,
+        }
+        identity = {"command": "eval", "settings": {}, "fingerprints": fingerprints}
+        super().__init__(out / "cells", f"{plan.task.name}zeroshot", identity, command)
+        self.plan = plan
+
+    def run(self) -> None:
+        plan, folder = self.plan, RunFolder(self.folder, self.identity, overwrite=False)
+        scorer = ZeroShotScorer(plan.hardware.place(plan.model.language_model()), plan.model.tokenizer, plan.hardware)
+        score = scorer.score(plan.task, plan.split, plan.train)
+        folder.start(hardware=plan.hardware.describe())
+        folder.finish(score.as_json())
