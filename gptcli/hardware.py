@@ -107,6 +107,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 @cache
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it hands each back, and every update pays for the page faults anew."""
+    # Flat batches bring ever new shapes, and a kernel is kept for each: a thousand by default, scattered over the heap.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

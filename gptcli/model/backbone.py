@@ -18,6 +18,7 @@ from gptcli.model.batch import FlatBatch
 from gptcli.model.config import GptcliConfig
 from gptcli.model.kernels.attention import attend
 from gptcli.model.kernels.dropout import dropout
+from gptcli.model.kernels.embedding import look_up
 from gptcli.model.lstm import LstmBlock
 from gptcli.model.transformer import Attend, ResidualProjection, TransformerBlock
 
@@ -72,7 +73,7 @@ class GptcliModel(GptcliPreTrainedModel):
         if self.is_lstm:
             if cache is not None:
                 raise ValueError("The LSTM backbone has no cache: generate with use_cache=False.")
-            return BaseModelOutputWithPast(last_hidden_state=self.h[0](self._embed(input_ids, None), attention_mask))
+            return BaseModelOutputWithPast(last_hidden_state=self.h[0](self._embed(self.wte(input_ids), None), attention_mask))
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         seen = cache.get_seq_length() if cache is not None else 0
@@ -84,14 +85,14 @@ class GptcliModel(GptcliPreTrainedModel):
         if position_ids is None:
             position_ids = keys if attention_mask is None else (attention_mask.long().cumsum(1) - 1).clamp_min(0)
             position_ids = position_ids[..., seen:]
-        x = self._embed(input_ids, position_ids)
+        x = self._embed(self.wte(input_ids), position_ids)
         for layer, block in enumerate(self.h):
             x = self._run(block, x, partial(self._attend_padded, mask, cache, layer))
         return BaseModelOutputWithPast(last_hidden_state=self.ln_f(x), cache=cache)
 
     def forward_flat(self, batch: FlatBatch) -> Tensor:
         """Return the last layer's output for each real token, (tokens, width)."""
-        x = self._embed(batch.tokens, batch.positions)
+        x = self._embed(look_up(self.wte.weight, batch.tokens), batch.positions)
         if self.is_lstm:
             return cast(LstmBlock, self.h[0]).forward_flat(x, batch)
         masks = [block.mask for block in batch.blocks]
@@ -99,8 +100,8 @@ class GptcliModel(GptcliPreTrainedModel):
             x = self._run(block, x, partial(self._attend_flat, batch, masks))
         return self.ln_f(x)
 
-    def _embed(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        x = self.wte(tokens) if self.wpe is None else self.wte(tokens) + self.wpe(positions)
+    def _embed(self, embedded: Tensor, positions: Tensor | None) -> Tensor:
+        x = embedded if self.wpe is None else embedded + self.wpe(positions)
         return dropout(x, self.config.dropout, self.training)
 
     def _run(self, block: nn.Module, x: Tensor, attend: Attend) -> Tensor:

@@ -19,13 +19,13 @@ class GptcliConfig(PreTrainedConfig):
     """
 
     model_type = "gptcli"
-    attribute_map = {  # noqa: RUF012 (an annotation would make it a field)
+    attribute_map = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
-    keys_to_ignore_at_inference = ["cache"]  # noqa: RUF012
+    keys_to_ignore_at_inference = ["cache"]
 
     format_version: int = MODEL_FORMAT_VERSION
     vocab_size: int = 40478

@@ -1,5 +1,6 @@
 """How many tokens fit in one pass. A CPU's system kills where a GPU refuses, so the first guess has to be safe."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,8 @@ import torch
 from gptcli.hardware import Hardware
 from gptcli.model.backbone import GptcliPreTrainedModel
 
-# Beyond these, a pass is no faster. A CPU does best while the activations stay near its cache.
-_MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 65536}
+# Tokens × width. A larger pass takes more memory and is no faster.
+_LARGEST_PASS = {"cpu": 2**20, "mps": 2**22, "cuda": 2**26}
 _LEAST_TOKENS = 64
 _BYTES_PER_PARAMETER = 20  # gradient, two Adam moments, a low-precision copy, and temporaries
 
@@ -27,7 +28,7 @@ def fitting_tokens(model: GptcliPreTrainedModel, hardware: Hardware, gradient_ch
         per_token = per_layer * (2 if gradient_checkpointing else config.n_layer + 1)
     per_token += config.vocab_size * element
     spare = 0.8 * available_bytes(hardware.device) - _BYTES_PER_PARAMETER * model.num_parameters()
-    tokens = _MOST_TOKENS[hardware.device.type]
+    tokens = 2 ** int(math.log2(_LARGEST_PASS[hardware.device.type] / max(config.n_embd, 256)))
     while tokens > _LEAST_TOKENS and tokens * per_token > spare:
         tokens //= 2
     return tokens

@@ -13,7 +13,8 @@ settings:
   beta2: 0.95
   batch_size: 16
   steps: 4000
-  lr: 4.0e-3
+  lr: 1.0e-2
+  muon_lr: 4.0e-3
   warmup: 0.02
   dropout: 0.0  # set it to 0.1 if the run makes more than a few passes over the text
   finetune_lr: 2.0e-4

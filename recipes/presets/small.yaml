@@ -9,6 +9,6 @@ settings:
   vocab_size: 8192
   batch_size: 16
   steps: 4000
-  lr: 1.0e-3
+  lr: 2.0e-3
   warmup: 0.2  # post-norm blocks stall at the unigram loss if the rate rises fast
   finetune_lr: 2.0e-4

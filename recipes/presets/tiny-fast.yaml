@@ -13,7 +13,8 @@ settings:
   beta2: 0.95
   batch_size: 16
   steps: 1000
-  lr: 4.0e-3
+  lr: 1.0e-2
+  muon_lr: 4.0e-3
   warmup: 0.02
   dropout: 0.1  # the built-in text is seen several times
   finetune_lr: 5.0e-4

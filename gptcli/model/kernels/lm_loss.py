@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gptcli.model.kernels.casts import output_table
+from gptcli.model.kernels.embedding import adds_in_place
 
 _CPU_SLICE, _GPU_SLICE = 1024, 8192  # tokens; a smaller slice spends its time adding up the embeddings' gradient
 _ROWS_IN_CACHE = 2048
@@ -27,33 +28,39 @@ class _WeightedCrossEntropy(torch.autograd.Function):
         table = output_table(embeddings)  # (V, C)
         in_place = hidden.device.type == "cpu" and table.dtype != torch.float16  # fp16 cannot hold small probabilities
         norm = weights.norm()  # dividing by it keeps fp16 products in range
-        loss = weights.new_zeros(())
-        grad_hidden, grad_embeddings = torch.empty_like(hidden), torch.zeros_like(embeddings)
+        loss, grad_hidden, grad_table = weights.new_zeros(()), torch.empty_like(hidden), None
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _slices(hidden):
                 weight = weights[rows, None]
                 # Plain indexing, because on a CPU `scatter_` first copies all of a bf16 tensor to fp32.
                 at_target = (torch.arange(len(weight), device=hidden.device), targets[rows])
-                logits = hidden[rows].to(table.dtype) @ table.T
-                probs = torch.softmax(logits, -1, out=logits) if in_place else logits.softmax(-1, dtype=torch.float32)
+                probs = hidden[rows].to(table.dtype) @ table.T
+                probs = torch.softmax(probs, -1, out=probs) if in_place else probs.softmax(-1, dtype=torch.float32)
                 right = probs[at_target]
                 loss -= right.float().clamp_min(torch.finfo(torch.float32).tiny).log() @ weights[rows]
                 errors = probs.index_put_(at_target, right - 1).to(table.dtype)  # the gradient of the logits
                 grad_hidden[rows] = (errors @ table) * weight
-                _add(grad_embeddings, errors.T @ (hidden[rows] * (weight / norm)).to(table.dtype))
-        ctx.save_for_backward(grad_hidden, grad_embeddings, norm)
+                part = errors.T @ (hidden[rows] * (weight / norm)).to(table.dtype)
+                del probs, errors  # so that the next slice takes their place
+                grad_table = part if grad_table is None else _add(grad_table.float(), part)
+        ctx.save_for_backward(grad_hidden, grad_table, norm)
+        ctx.embeddings = embeddings
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        grad_hidden, grad_embeddings, norm = ctx.saved_tensors
-        return grad_hidden * grad, grad_embeddings.mul_(grad * norm), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        grad_hidden, grad_table, norm = ctx.saved_tensors
+        if adds_in_place(ctx.embeddings):
+            _add(ctx.embeddings.grad, grad_table, float(grad * norm))
+            return grad_hidden * grad, None, None, None
+        return grad_hidden * grad, grad_table.float() * (grad * norm), None, None
 
 
-def _add(total: Tensor, part: Tensor) -> None:
+def _add(total: Tensor, part: Tensor, factor: float = 1.0) -> Tensor:
     step = _ROWS_IN_CACHE if total.device.type == "cpu" else len(total)  # a CPU first makes an fp32 copy of `part`
     for total_rows, part_rows in zip(total.split(step), part.split(step), strict=True):
-        total_rows += part_rows
+        total_rows.add_(part_rows, alpha=factor)
+    return total
 
 
 def lm_loss(hidden: Tensor, embeddings: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
