@@ -1,5 +1,6 @@
 """The device, the precision, and the other processes of a run."""
 
+import atexit
 import ctypes
 import logging
 import os
@@ -37,6 +38,7 @@ class Hardware:
             if self.device.type == "mps":
                 raise UsageError("Several processes cannot share an MPS device. Use one, or add --device cpu.")
             accelerator = self.accelerator()
+            _patient_group()  # made now, while no process is busy
             self.rank, self.processes = accelerator.process_index, accelerator.num_processes
             self.device = torch.device("cpu") if self.device.type == "cpu" else accelerator.device
         if self.device.type == "cuda":
@@ -120,6 +122,7 @@ def keep_freed_memory() -> None:
 @cache
 def _patient_group() -> Any:
     """A group for waiting while the main process prepares data, which may take hours. It still notices a death."""
+    atexit.register(dist.destroy_process_group)
     return dist.new_group(backend="gloo", timeout=timedelta(days=2))
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -78,9 +78,6 @@ def job(context: typer.Context, debug: bool = False) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.propagate = True
         progress.set_display(None)
-        if (distributed := sys.modules.get("torch.distributed")) and distributed.is_available():
-            with suppress(Exception):
-                distributed.destroy_process_group()
 
 
 def _explain(error: BaseException) -> tuple[str, int]:

@@ -73,7 +73,9 @@ class GptcliModel(GptcliPreTrainedModel):
         if self.is_lstm:
             if cache is not None:
                 raise ValueError("The LSTM backbone has no cache: generate with use_cache=False.")
-            return BaseModelOutputWithPast(last_hidden_state=self.h[0](self._embed(self.wte(input_ids), None), attention_mask))
+            return BaseModelOutputWithPast(
+                last_hidden_state=self.h[0](self._embed(self.wte(input_ids), None), attention_mask)
+            )
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         seen = cache.get_seq_length() if cache is not None else 0

@@ -69,6 +69,8 @@ class Run:
             return Loop(gradients, settings, self.execution, self.folder.path, steps).run(note_budget_then_after_update)
 
     def finish(self, result: dict[str, Any]) -> None:
+        if self.hardware.device.type == "cuda":
+            self.folder.record["peak_gpu_bytes"] = torch.cuda.max_memory_allocated(self.hardware.device)
         self.hardware.on_main(lambda: self.folder.finish(result))
 
     def _budget(self, model: Trainable) -> int:

@@ -1,0 +1,120 @@
+"""What holds for every command: help, errors, and output that survives its console."""
+
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
+
+from gptcli import __version__, hub
+from gptcli.cli.app import app
+from tests.support import MICRO, error_of, run_python, sets
+
+COMMANDS = [
+    [],
+    *([name] for name in get_command(app).commands),
+    *(["recipes", name] for name in ("list", "show", "copy")),
+]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from gptcli.cli.app import app; app(['--help'], standalone_mode=False); print(*sys.modules)"
+    modules = run_python("-c", code).stdout.split()
+    assert "typer" in modules and not {"torch", "transformers", "numpy", "pydantic"} & set(modules)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
+def test_every_help_has_examples(command):
+    assert "Examples:" in CliRunner().invoke(app, [*command, "--help"]).stdout
+
+
+def test_version_and_completion():
+    assert run_python("-m", "gptcli", "--version").stdout == f"gptcli {__version__}\n"
+    asking = {"_GPTCLI_COMPLETE": "complete_bash", "COMP_WORDS": "gptcli fine", "COMP_CWORD": "1"}
+    assert run_python("-m", "gptcli", env=asking).stdout == "finetune\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["pretrain", "missing.txt"], "missing.txt does not exist"),
+        (["pretrain", "empty.txt"], "empty.txt) is empty"),
+        (["pretrain", "hollow"], "hollow has no text"),
+        (["pretrain", "image.txt"], "image.txt is a binary file"),
+        (["pretrain", "short.txt"], "--set context=N"),
+        (["pretrain", "rows.jsonl"], "--set text_column=NAME"),
+        (["pretrain", "someone/books"], "cannot be had as a Hub data set"),
+        (["pretrain", "--preset", "smal"], 'Did you mean "small"'),
+        (["pretrain", *sets(dropuot=0)], 'Did you mean "dropout"'),
+        (["pretrain", *sets(lm_coef=0)], 'no setting "lm_coef" for this command'),
+        (["pretrain", *sets(width=50)], "multiple of heads"),
+        (["pretrain", "--set", "steps"], "key=value"),
+        (["pretrain", "--lr", "nan"], "lr"),
+        (["pretrain", "--steps", 0], "steps"),
+        (["pretrain", "--device", "tpu"], 'no device "tpu"'),
+        (["pretrain", "short.txt", "--out", "short.txt"], "Cannot use short.txt as a folder"),
+        (["pretrain", "short.txt", "--tracker", "tensorbord"], 'Did you mean "tensorboard"'),
+        (["finetune"], "either --task"),
+        (["finetune", "--task", "rtee"], 'Did you mean "rte"'),
+        (["finetune", "--task", "rte"], "with --data. Files expected: train.tsv"),
+        (["finetune", "--task", "rte", "--data", "nowhere"], "nowhere does not exist"),
+        (["finetune", "--task", "docstrings"], "--model openai-community/gpt2"),
+        (["finetune", "--task", "docstrings", "--model", "runs/typo"], "runs/typo does not exist"),
+        (["finetune", "--task", "docstrings", "--model", "bert"], 'of type "bert"'),
+        (["finetune", "--task", "docstrings", "--model", "hollow"], "no config.json"),
+        (["finetune", "--task", "code.yaml"], "code.yaml, line 1: not valid YAML"),
+        (["finetune", "--task", "typo.yaml"], 'no key "lables". Did you mean "labels"'),
+        (["finetune", "--task", "future.yaml"], "needs a newer gptcli"),
+        (["generate", "future"], "needs a newer gptcli"),
+        (["eval", "bert", "--text", "short.txt", "--split", "dev"], "--split does not go with --text"),
+        (["ablate"], "--scale demo"),
+        (["ablate", "table6"], "no study"),
+    ],
+    ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else "",
+)
+def test_a_mistake_gets_a_short_error_and_leaves_no_run(command, words):
+    for folder in ("hollow", "bert", "future"):
+        Path(folder).mkdir()
+    for name, content in {
+        "empty.txt": " \n",
+        "image.txt": "\0\1\2\3\0\0\xff" * 99,
+        "short.txt": "Only a few words.",
+        "rows.jsonl": json.dumps({"a": "x", "b": "y"}),
+        "bert/config.json": json.dumps({"model_type": "bert"}),
+        "future/run.json": json.dumps({"format_version": 99}),
+        "future.yaml": "format_version: 99",
+        "code.yaml": "name: !!python/object/apply:os.mkdir [runs/sprung]",
+        "typo.yaml": "name: x\nformat: classification\nlables: [a, b]",
+    }.items():
+        Path(name).write_text(content)
+    message = error_of(*command)
+    assert words in message and len(message.splitlines()) <= 2 and not list(Path().glob("runs/*"))
+
+
+def test_a_language_model_is_not_scored_as_a_task(pretrained):
+    assert "--text or --zero-shot" in error_of("eval", pretrained)
+
+
+def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub, "PROBE_SECONDS", 0.1)
+        assert "cannot be reached" in error_of("generate", "someone/model", "text")
+        assert "cannot be reached" in error_of("finetune", "--task", "rte")
+
+
+def test_a_legacy_console_gets_plain_output_with_no_library_chatter(corpus):
+    words = ["-m", "gptcli", "pretrain", corpus, *MICRO, "--steps", 1, "--out", "模型"]
+    done = run_python(*words, env={"PYTHONIOENCODING": "cp1252", "GPTCLI_CACHE": None, "HF_HOME": "home"})
+    assert done.returncode == 0 and r"\u6a21\u578b" in done.stdout and "\x1b" not in done.stdout + done.stderr
+    assert [line.split()[0] for line in done.stderr.splitlines()] == [
+        "Model:",
+        "The",
+        "Corpus:",
+        "Training",
+        "Warning:",
+    ]
+    assert list(Path("home/gptcli/tokens").glob("*.bin"))

@@ -1,0 +1,99 @@
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from gptcli import api
+from tests.support import error_of, read_lines, read_rows, run, run_json, task_rows, write_rows, write_task
+
+
+@pytest.mark.parametrize("kind", ["classification", "entailment", "similarity", "multiple-choice", "regression"])
+def test_each_format_is_recognised_learnt_and_predicted(pretrained, kind):
+    write_task("task.csv", kind, 600)
+    result = run_json("finetune", "--train", "task.csv", "--model", pretrained, "--lr", 2e-3, "--epochs", 8)
+    assert result["metrics"]["pearson" if kind == "regression" else "accuracy"] > 0.95
+    assert result["train_examples"] + result["examples"] == 600
+    assert run_json("eval", "runs/task")["metrics"] == result["metrics"]
+
+    rows = task_rows(kind, 40, seed=1)
+    truth = [row.popitem()[1] for row in rows]
+    run("predict", "runs/task", write_rows("new.csv", rows), "--out", "out.csv", "--batch-size", 7)
+    found = read_rows("out.csv")
+    assert list(found[0]) == [*rows[0], "prediction", *["confidence"] * (kind != "regression")]
+    assert all(row.items() <= written.items() for row, written in zip(rows, found, strict=True))
+    if kind == "regression":
+        assert [float(row["prediction"]) for row in found] == pytest.approx(truth, abs=1)
+    else:
+        assert sum(row["prediction"] == str(label) for row, label in zip(found, truth, strict=True)) >= 38
+
+
+def test_a_file_scores_the_same_however_it_is_saved_spelt_or_ordered(classifier):
+    rows = task_rows("classification", 30, seed=3)
+    rows[0]["label"] = "Bad" if rows[0]["label"] == "Good" else "Good"
+    clean = run_json("eval", classifier, "--file", write_rows("clean.csv", rows))
+    lines = [
+        "Export of today",
+        "",
+        " LABEL ;Text",
+        *(f"{row['label'].upper()} ;{row['text']}" for row in rows[::-1]),
+        ";",
+    ]
+    Path("messy.csv").write_text("\r\n".join(lines), encoding="utf-16", newline="")
+    assert run_json("eval", classifier, "--file", "messy.csv") == clean | {"split": "messy.csv"}
+    assert clean["metrics"]["accuracy"] == 29 / 30
+    assert "Confusion" in run("eval", classifier, "--file", "clean.csv").stdout
+
+
+def test_an_unknown_label_names_its_line(classifier):
+    Path("new.csv").write_text("text,label\nthe cat,Good\nthe dog,Middling\n")
+    assert 'new.csv, line 3: the label "Middling"' in error_of("eval", classifier, "--file", "new.csv")
+
+
+def test_users_text_stays_text_everywhere(pretrained):
+    labels = {"Good": "[bold]=1+1\x1b[2J", "Bad": "=<b>|$x^$"}
+    rows = [row | {"label": labels[row["label"]]} for row in task_rows("classification", 40)]
+    output = run(
+        "finetune", "--train", write_rows("$_$ [red].csv", rows), "--model", pretrained, "--steps", 1, "--out", "run"
+    )
+    assert r"[bold]=1+1\x1b[2J" in output.stdout and "\x1b" not in output.output
+    write_rows("new.csv", [{"text": "=cmd() <|extract|>", "amount": "-1"}])
+    run("predict", "run", "new.csv", "--out", "out.csv")
+    run("predict", "run", "new.csv", "--out", "out.jsonl")
+    assert [read_rows("out.csv")[0][key] for key in ("text", "amount")] == ["'=cmd() <|extract|>", "-1"]
+    assert read_lines("out.jsonl")[0]["prediction"] in labels.values()
+
+
+def test_predict_never_overwrites_its_input_nor_leaves_half_an_output(classifier):
+    before = write_task("in.csv", "classification", 5).read_bytes()
+    Path("link.csv").symlink_to("in.csv")
+    assert "never overwrites" in error_of("predict", classifier, "in.csv", "--out", "link.csv")
+    Path("broken.csv").write_text("text,n\nfine,1\nbad,2,3\n")
+    assert "line 3" in error_of("predict", classifier, "broken.csv", "--out", "in.csv")
+    assert Path("in.csv").read_bytes() == before
+
+
+def test_predict_holds_a_bounded_number_of_rows(classifier):
+    def peak(count):
+        write_rows("in.csv", [{"text": "the cat", "note": f"{number} " + "x" * 2000} for number in range(count)])
+        tracemalloc.start()
+        assert api.predict(classifier, "in.csv", "out.csv", batch_size=100).rows == count
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(3000) < peak(1000) + 1_000_000  # holding the extra rows would take four times that
+
+
+def test_a_recipes_model_reads_files_with_the_publishers_columns(pretrained, published):
+    run("finetune", "--task", "story_cloze", "--data", published, "--model", pretrained, "--steps", 1)
+    (file,) = (published / "files").glob("cloze_test_test*")
+    expected = run_json("eval", "runs/story_cloze", "--split", "test")["metrics"]["accuracy"]
+    assert run_json("eval", "runs/story_cloze", "--file", file)["metrics"]["accuracy"] == expected
+    run("predict", "runs/story_cloze", file, "--out", "out.csv")
+    assert sum(row["prediction"] == row["AnswerRightEnding"] for row in read_rows("out.csv")) / 15 == expected
+
+
+def test_eval_refuses_to_rebuild_the_held_out_rows_of_a_changed_file(pretrained):
+    run("finetune", "--train", write_task("task.csv", "classification", 40), "--model", pretrained, "--steps", 1)
+    write_task("task.csv", "classification", 45)
+    assert "has changed" in error_of("eval", "runs/task")

@@ -1,0 +1,102 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from gptcli.jobs.models import find_model
+from tests.support import MICRO, error_of, read_lines, run, run_json, sets, weights_of
+
+
+def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
+    record = json.loads((pretrained / "run.json").read_text())
+    result = record["result"]
+    assert (record["format_version"], result["steps"], result["tokens"]) == (1, 120, 120 * 8 * 48)
+    assert result["val_loss"] < result["unigram_loss"] - 1 and result["val_perplexity"] == math.exp(result["val_loss"])
+    assert {"config.json", "model.safetensors", "tokenizer.json", "loss.png", "README.md"} < {
+        p.name for p in pretrained.iterdir()
+    }
+    assert [entry["step"] for entry in read_lines(pretrained / "metrics.jsonl")] == list(range(1, 121))
+
+
+def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, published, monkeypatch):
+    monkeypatch.setenv("GPTCLI_DATA", str(published))
+    first = run("pretrain", corpus, *MICRO, "--steps", 3)
+    for words in ("perplexity", "Sample:", "loss.png", "--preset tiny-fast", "Next: gptcli finetune --task rte"):
+        assert words in first.stdout
+    assert "the unigram loss" in first.stderr
+    second = run("finetune", "--task", "rte")
+    assert second.stderr.startswith("Model: runs/pretrain (2 layers, width 48, pretrained on 1,152 tokens)")
+    for words in (
+        "This model (dev, 11 examples)",
+        "Majority class (dev)",
+        "Paper (test)",
+        "56.0",
+        "gptcli eval runs/rte",
+    ):
+        assert words in second.stdout
+    assert json.loads(Path("runs/rte/run.json").read_text())["settings"]["lr"] == 5e-4  # the preset's own rate
+    monkeypatch.delenv("GPTCLI_DATA")
+    assert run_json("eval", "runs/rte").items() <= run_json("finetune", "--task", "rte", "--data", published).items()
+
+
+def test_a_finished_run_is_reported_and_overwrite_removes_only_its_own_files(corpus):
+    command = ["pretrain", corpus, *MICRO, "--steps", 2, "--out", "run"]
+    first = run_json(*command)
+    assert run_json(*command, "--precision", "fp32") == first
+    Path("run/notes.txt").write_text("mine")
+    before = weights_of("run")
+    assert "seed was 0 and is now 1" in error_of(*command, "--seed", 1)
+    assert "too few" in error_of(*command, "--overwrite", *sets(context=10**6))
+    assert weights_of("run") == before  # a command that cannot run removes nothing
+    run(*command, "--seed", 1, "--overwrite")
+    assert weights_of("run") != before and Path("run/notes.txt").read_text() == "mine"
+
+
+def test_a_folder_of_the_users_own_is_not_written_over(corpus):
+    Path("README.md").write_text("mine")
+    assert "not a run folder" in error_of("pretrain", corpus, *MICRO, "--out", ".", "--overwrite")
+    assert Path("README.md").read_text() == "mine"
+
+
+def test_pretraining_continues_from_a_model(corpus, pretrained):
+    command = ["pretrain", corpus, "--model", pretrained, "--steps", 2]
+    result = run_json(*command)
+    assert result["val_loss"] < result["unigram_loss"] - 1
+    assert find_model("runs/pretrain").config.pretraining_tokens == 120 * 8 * 48 + result["tokens"]
+    assert "where the model itself lies" in error_of(*command, "--out", pretrained, "--overwrite")
+    assert "cannot change" in error_of(*command, *sets(layers=3))
+
+
+def test_a_tokenizer_can_be_taken_but_not_swapped(corpus, pretrained):
+    run("pretrain", corpus, *MICRO, "--steps", 1, "--tokenizer", pretrained, *sets(vocab_size=280), "--out", "taken")
+    assert find_model("taken").tokenizer.fingerprint == find_model(pretrained).tokenizer.fingerprint
+    run("pretrain", corpus, *MICRO, "--steps", 1, *sets(vocab_size=280), "--out", "other")
+    assert "is not the one" in error_of("pretrain", corpus, "--model", pretrained, "--tokenizer", "other")
+
+
+@pytest.mark.parametrize("changes", [["--preset", "tiny-fast"], sets(backbone="lstm")], ids=["fast", "lstm"])
+def test_the_other_recipes_learn_and_generate(corpus, changes):
+    result = run_json("pretrain", corpus, *MICRO, *changes, "--steps", 100)
+    assert result["val_loss"] < result["unigram_loss"] - 1
+    assert run_json("generate", "runs/pretrain", "the cat", "--temperature", 0)["continuation"].split()[0] in (
+        "is",
+        "was",
+    )
+
+
+def test_generation_follows_its_seed_and_goes_past_the_context(pretrained):
+    def text(*flags):
+        return run_json("generate", pretrained, "the", "--max-new-tokens", 120, *flags)["text"]
+
+    assert text("--seed", 1) == text("--seed", 1) != text("--seed", 2)
+    assert text("--top-k", 1) == text("--top-p", 1e-6) == text("--temperature", 0) and len(text().split()) > 60
+
+
+def test_tensorboard_gets_the_logged_losses(corpus):
+    run("pretrain", corpus, *MICRO, "--steps", 4, "--tracker", "tensorboard")
+    events = EventAccumulator("runs/pretrain/trackers/gptcli").Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(
+        [e["loss"] for e in read_lines("runs/pretrain/metrics.jsonl")]
+    )

@@ -1,0 +1,139 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import error_of, read_lines, read_rows, run, run_json, sets, write_task
+
+TASKS = "mnli snli scitail qnli rte story_cloze race cola sst2 mrpc stsb qqp".split()  # noqa: SIM905
+SUBMISSIONS = {
+    "cola": (["CoLA.tsv"], {"0", "1"}),
+    "qqp": (["QQP.tsv"], {"0", "1"}),
+    "rte": (["RTE.tsv"], {"entailment", "not_entailment"}),
+    "mnli": (["MNLI-m.tsv", "MNLI-mm.tsv"], {"entailment", "neutral", "contradiction"}),
+}
+
+
+@pytest.fixture
+def finetune(pretrained, published):
+    return ["finetune", "--model", pretrained, "--data", published, "--steps", 2, "--task"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_fine_tunes_and_eval_repeats_its_score(finetune, task):
+    result = run_json(*finetune, task)
+    assert {"out", "steps", "train_examples", "examples_per_second", "train_loss"} < result.keys()
+    assert result["paper"].keys() <= result["metrics"].keys()
+    assert run_json("eval", f"runs/{task}").items() <= result.items()
+
+
+@pytest.mark.parametrize("task", SUBMISSIONS)
+def test_an_unlabelled_split_gives_a_submission_and_no_score(finetune, task):
+    run(*finetune, task)
+    result, (names, spellings) = run_json("eval", f"runs/{task}", "--split", "test"), SUBMISSIONS[task]
+    assert result["metrics"] == {} and [Path(path).name for path in result["submission"]] == names
+    for rows in map(read_rows, result["submission"]):
+        assert list(rows[0]) == ["index", "prediction"] and {row["prediction"] for row in rows} <= spellings
+        assert [row["index"] for row in rows] == [str(100 + number) for number in range(11)]
+
+
+@pytest.mark.parametrize(("shift", "bound"), [(99.0, "5"), (-99.0, "0")])
+def test_an_stsb_submission_is_clipped(finetune, shift, bound):
+    run(*finetune, "STS-B")
+    path = Path("runs/stsb/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"target_mean": shift}))
+    run("eval", "runs/stsb", "--split", "test", "--out", "glue")
+    assert {row["prediction"] for row in read_rows("glue/STS-B.tsv")} == {bound}
+
+
+def test_a_sample_says_that_it_is_one_and_ignores_the_seed(finetune):
+    output = run(*finetune, "rte", "--max-examples", 5, "--out", "a").stdout
+    assert "a sample of 5 of the 11" in output and "dev, a sample of 5 of 11" in output
+    run(*finetune, "rte", "--max-examples", 5, "--seed", 9, "--out", "b")
+    first, second = (json.loads(Path(name, "run.json").read_text())["fingerprints"] for name in "ab")
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ([], ("wte", "wpe", "h.0", "h.1")),
+        (["--transfer-layers", 1], ("wte", "wpe", "h.0")),
+        (["--transfer-layers", 0], ("wte", "wpe")),
+        (sets(pretrained=False), ()),
+    ],
+)
+def test_exactly_the_asked_for_tensors_come_from_pretraining(finetune, pretrained, flags, kept):
+    run(*finetune, "rte", "--lr", 1e-20, *flags)
+    before, after = load_file(pretrained / "model.safetensors"), load_file("runs/rte/model.safetensors")
+    same = {name for name, tensor in before.items() if torch.allclose(tensor, after[name][: len(tensor)], 0, 1e-12)}
+    assert same == {name for name in before if name.removeprefix("transformer.").startswith(kept)}
+
+
+def test_a_fine_tuned_run_starts_another_task_with_a_new_head(finetune):
+    run(*finetune, "qnli")
+    run(*finetune, "rte", "--model", "runs/qnli", "--lr", 1e-20, "--seed", 1)
+    before, after = (load_file(f"runs/{name}/model.safetensors") for name in ("qnli", "rte"))
+    assert [name for name in before if not torch.allclose(before[name], after[name], 0, 1e-12)] == ["score.weight"]
+
+
+def test_another_tasks_labels_are_matched_by_name(finetune):
+    run(*finetune, "rte")
+    run("recipes", "copy", "rte", "turned.yaml")
+    recipe = Path("turned.yaml")
+    recipe.write_text(recipe.read_text().replace("[entailment, not_entailment]", "[not_entailment, entailment]"))
+    straight, turned = run_json("eval", "runs/rte"), run_json("eval", "runs/rte", "--task", recipe)
+    assert turned["metrics"] == straight["metrics"] and turned["classes"] == straight["classes"][::-1]
+    assert "knows the labels entailment, not_entailment" in error_of("eval", "runs/rte", "--task", "mnli")
+
+
+def test_a_copied_and_edited_recipe_runs(finetune):
+    run("recipes", "copy", "SST-2", "mine.yaml")
+    recipe = Path("mine.yaml")
+    recipe.write_text(
+        recipe.read_text().replace("settings: {}", "settings: {lr: 1e-3}").replace("negative, positive]", "no, yes]")
+    )
+    assert [score["label"] for score in run_json(*finetune, recipe, "--out", "run")["classes"]] == ["no", "yes"]
+    assert json.loads(Path("run/run.json").read_text())["settings"]["lr"] == 1e-3
+    assert "already exists" in error_of("recipes", "copy", "rte", recipe)
+
+
+def test_recipes_are_listed_and_shown_as_the_model_receives_them(pretrained):
+    listed = run_json("recipes", "list")
+    assert set(TASKS) < listed["tasks"].keys()
+    for name in (name for names in listed.values() for name in names):
+        assert "format_version: 1" in run("recipes", "show", name).stdout
+    assert (
+        "Why is there no ferry in January?<|delimiter|>The crew rests.<|extract|>"
+        in run("recipes", "show", "race").stdout
+    )
+    assert (
+        "<|start|>The kettle boiled the slowly.<|extract|>"
+        in run("recipes", "show", "cola", "--model", pretrained).stdout
+    )
+
+
+def test_keep_best_keeps_the_best_epoch_and_says_so(pretrained):
+    # Dev has the opposite labels, so the more the model learns, the worse it scores.
+    train, dev = write_task("train.csv", "classification", 100), write_task("dev.csv", "classification", 50, seed=1)
+    dev.write_text(dev.read_text().replace("Good", "?").replace("Bad", "Good").replace("?", "Bad"))
+    command = [
+        "finetune",
+        "--train",
+        train,
+        "--dev",
+        dev,
+        "--model",
+        pretrained,
+        "--lr",
+        2e-3,
+        "--epochs",
+        12,
+        "--keep-best",
+    ]
+    assert "chosen on dev" in run(*command).stdout
+    by_epoch = [entry["dev_accuracy"] for entry in read_lines("runs/train/metrics.jsonl") if "dev_accuracy" in entry]
+    assert len(by_epoch) == 12 and by_epoch[-1] < max(by_epoch) == run_json("eval", "runs/train")["metrics"]["accuracy"]
+    assert run_json(*command)["best_epoch"] == 1 + by_epoch.index(max(by_epoch))

@@ -1,0 +1,180 @@
+import json
+import re
+import shlex
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.support import MICRO, error_of, read_rows, run, run_json, sets, start, wait_for, write_task
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+REPORTS = ["report.md", "report.html", "report.tex", "report.csv", "report.json"]
+
+
+@pytest.fixture
+def ablate(corpus, published):
+    shape = sets(width=48, context=48, vocab_size=340)
+    return [
+        "ablate",
+        "--corpus",
+        corpus,
+        "--data",
+        published,
+        "--preset",
+        "tiny",
+        *shape,
+        "--steps",
+        3,
+        "--max-examples",
+        8,
+    ]
+
+
+def started(log):
+    return Counter(re.findall(r"^Running (\S+):", log, re.MULTILINE))
+
+
+def finished(out):
+    return {path.parent.name for path in Path(out).glob("*/*/run.json") if '"finished"' in path.read_text()}
+
+
+def records(cell):
+    record = json.loads(Path(cell["folder"], "run.json").read_text())
+    return record, json.loads(Path(record["inputs"]["model"], "run.json").read_text())
+
+
+def test_all_fills_every_cell_and_draws_both_figures(ablate):
+    output = run(*ablate, "all", "--out", "out")
+    cells = json.loads(Path("out/report.json").read_text())["cells"]
+    assert all(cell["status"] == "done" and cell["metrics"] for cell in cells)
+    counts = {"table2": 5, "table3": 2, "table4": 5, "table5": 32, "figure2-left": 12, "figure2-right": 24}
+    assert Counter(cell["study"] for cell in cells) == counts
+    # The tables share their first row with each other, and with the last point of the left figure.
+    assert len(started(output.stderr)) == 2 + 12 + 24 + 4 + 24 == started(output.stderr).total()
+    assert {c["task"] for c in cells if c["split"] == "test" and c["study"].startswith("table")} == {
+        "snli",
+        "scitail",
+        "race",
+        "story_cloze",
+    }
+    assert not list(Path("out/cells").glob("*/model.safetensors"))
+
+    page = Path("out/report.html").read_text()
+    assert page.count("data:image/png") == 2 and "http" not in page
+    for text in (page, output.stdout, Path("out/report.md").read_text(), Path("out/report.tex").read_text()):
+        for words in ("Majority class", "Subsets", "Pretraining helps", "not resolved", "same answer", "45.4", "18.9"):
+            assert words in text
+    assert len(read_rows("out/report.csv")) == sum(len(cell["metrics"]) for cell in cells)
+
+    rte = {cell["variant"]: records(cell) for cell in cells if (cell["study"], cell["task"]) == ("table5", "rte")}
+    assert [run["settings"]["pretrained"] for run, _ in rte.values()] == [True, False, True, True]
+    assert [run["settings"]["lm_coef"] for run, _ in rte.values()] == [0.5, 0.5, 0, 0.5]
+    (_, transformer), (_, lstm) = rte["full"], rte["lstm"]
+    assert lstm["settings"] == transformer["settings"] | {"backbone": "lstm"}
+    for key in ("fingerprints", "tokenizer_fingerprint"):
+        assert lstm[key] == transformer[key]
+
+    for cell in (next(c for c in cells if c["variant"] == "lstm" and c["task"] == "stsb"), cells[-1]):
+        assert run_json(*shlex.split(cell["command"])[1:])["metrics"] == cell["metrics"]
+
+
+def test_more_seeds_or_tasks_run_only_what_is_new(ablate):
+    dry = run(*ablate, "table4", "--tasks", "cola", "--dry-run")
+    assert "2 runs to do" in dry.stderr and "Estimated time" in dry.stderr and not Path("runs").exists()
+    assert len(started(run(*ablate, "table4", "--tasks", "cola").stderr)) == 2
+    again = run(*ablate, "table4", "--tasks", "CoLA,rte", "--seeds", 2)
+    assert len(started(again.stderr)) == 3 and re.search(r"± \d+\.\d \(2\)", again.stdout)
+    assert len(started(run(*ablate, "table4", "--tasks", "cola", "--keep-weights").stderr)) == 1
+    assert len(list(Path("runs/ablate/cells").glob("*/model.safetensors"))) == 1
+
+
+@posix_only
+def test_a_killed_study_gives_the_report_of_an_unbroken_one(ablate):
+    command = [*ablate, "--tasks", "rte,stsb", "--steps", 12, "--save-every", 2, "--out", "out"]
+    run(*command)
+    expected = {name: Path("out", name).read_text() for name in REPORTS}
+    shutil.rmtree("out")
+
+    process = start(*command)
+    wait_for(
+        lambda: (
+            len(list(Path("out/cells").glob("*/loss.png"))) >= 3 and list(Path("out/cells").glob("*/metrics.jsonl"))[3:]
+        )
+    )
+    process.kill()
+    process.join()
+    done = finished("out")
+    assert 5 <= len(done) < 10 and "pending" in Path("out/report.md").read_text()
+    assert started(run(*command).stderr).keys() == finished("out") - done
+    assert {name: Path("out", name).read_text() for name in REPORTS} == expected
+
+
+@posix_only
+def test_two_workers_share_out_the_cells(ablate):
+    workers = [start(*ablate, "--tasks", "rte,cola,mrpc", "--steps", 20, "--out", "out", log=name) for name in "ab"]
+    for worker in workers:
+        worker.join()
+    first, second = (started(Path(name).read_text()) for name in "ab")
+    assert [worker.exitcode for worker in workers] == [0, 0] and first and second
+    assert first + second == Counter(finished("out")) and len(finished("out")) == 14
+
+
+@posix_only
+def test_a_worker_takes_over_from_one_that_died(ablate):
+    command = [*ablate, "table4", "--tasks", "cola", *sets(**{"pretraining.steps": 150}), "--out", "out"]
+    doomed = start(*command, log="doomed")
+    wait_for(lambda: list(Path("out").glob("pretraining/*/metrics.jsonl")))
+    import psutil
+
+    psutil.Process(doomed.pid).suspend()
+    heir = start(*command, log="heir")
+    wait_for(lambda: Path("heir").exists() and "Waiting for" in Path("heir").read_text())
+    doomed.kill()
+    heir.join()
+    assert heir.exitcode == 0 and len(finished("out")) == 2
+
+
+def test_a_users_study_varies_any_setting_and_a_failed_cell_stops_no_other(pretrained):
+    Path("mine").mkdir()
+    write_task("mine/<b>&_.csv", "classification", 40)
+    Path("mine/study.yaml").write_text(
+        "tasks: [{train: <b>&_.csv}]\nsettings: {steps: 3}\nvary: {lr: [1.0e+30, 1.0e-3]}\n"
+    )
+    output = run("ablate", "mine/study.yaml", "--model", pretrained, "--json", status=1)
+    failed, done = json.loads(output.stdout)["cells"]
+    assert (failed["status"], done["status"], done["variant"]) == ("failed", "done", "lr=0.001") and "step" in failed[
+        "reason"
+    ]
+    assert run_json(*shlex.split(done["command"])[1:])["metrics"] == done["metrics"]
+    page = Path("runs/ablate/report.html").read_text()
+    assert "Failed" in page and "&lt;b&gt;&amp;_" in page and "<b>" not in page
+    assert r"\textless{}b\textgreater{}\&\_" in Path("runs/ablate/report.tex").read_text()
+    assert len(started(run("ablate", "mine/study.yaml", "--model", pretrained, status=1).stderr)) == 1
+
+
+def test_a_models_recorded_corpus_supplies_the_lstm_and_nothing_stands_in_without_one(corpus, published):
+    run("pretrain", corpus, *MICRO, "--steps", 4)
+    command = ["ablate", "table5", "figure2-right", "--data", published, "--tasks", "cola"]
+    cells = run_json(*command)["cells"]
+    assert {cell["status"] for cell in cells} == {"done"} and records(cells[0])[0]["inputs"]["model"] == "runs/pretrain"
+    assert records(cells[3])[1]["result"]["tokens"] == records(cells[0])[1]["result"]["tokens"]
+
+    run("export", "runs/pretrain", "--out", "stock")
+    cells = run_json(*command, "--model", "stock")["cells"]
+    assert [cell["status"] for cell in cells] == ["done"] * 3 + ["unavailable"] * 3
+    assert all("--corpus" in cell["reason"] and not cell["metrics"] for cell in cells[3:])
+
+
+def test_missing_data_is_found_before_anything_runs(ablate, published):
+    shutil.copytree(published / "files", "some")
+    Path("some/glue/RTE/dev.tsv").unlink()
+    message = error_of(*ablate, "--data", "some")
+    assert "has no dev.tsv" in message and "--scale demo" in message and not Path("runs").exists()
+
+
+def test_the_demo_scale_needs_no_data():
+    cells = run_json("ablate", "--scale", "demo", "--steps", 2, "--seeds", 1, "--max-examples", 12)["cells"]
+    assert [(cell["task"], cell["status"]) for cell in cells] == [("docstrings", "done")] * 4

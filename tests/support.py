@@ -1,0 +1,137 @@
+"""Ways to run the command line, and invented text and tasks that a very small model can learn."""
+
+import csv
+import json
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from gptcli.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+GOOD, BAD = ["good", "fine", "kind"], ["bad", "poor", "grim"]
+THINGS = ["cat", "dog", "boat", "mill", "road", "song"]
+
+
+def sets(**settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+MICRO = ["--preset", "tiny", *sets(width=48, context=48, vocab_size=340, batch_size=8)]
+
+
+def prose(paragraphs, seed=0):
+    rng = random.Random(seed)
+    return "".join(" ".join(sentence(rng, rng.random() < 0.5) for _ in range(4)) + "\n" for _ in range(paragraphs))
+
+
+def sentence(rng, is_good):
+    return f"the {rng.choice(THINGS)} {'was very ' * rng.randrange(2) or 'is '}{rng.choice(GOOD if is_good else BAD)}."
+
+
+def task_rows(kind, count, seed=0):
+    rng = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        a, b = rng.random() < 0.5, rng.random() < 0.5
+        first, second = sentence(rng, a), sentence(rng, b)
+        if kind == "classification":
+            rows.append(
+                {"text": f"{rng.choice(THINGS)}, {rng.choice(THINGS)}: {first}", "label": "Good" if a else "Bad"}
+            )
+        elif kind == "entailment":  # the order matters
+            rows.append({"premise": first, "hypothesis": second, "label": "no" if not a else "yes" if b else "maybe"})
+        elif kind == "similarity":
+            rows.append({"question1": first, "question2": second, "label": int(a and b)})
+        elif kind == "regression":
+            rows.append({"sentence1": first, "sentence2": second, "score": 100 + 2.5 * (a + b)})
+        else:
+            right = rng.randrange(3)
+            options = {f"option_{letter}": sentence(rng, number == right) for number, letter in enumerate("abc")}
+            rows.append({"passage": first, "question": "which is good?", **options, "answer": "ABC"[right]})
+    return rows
+
+
+def write_rows(path, rows):
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return Path(path)
+
+
+def write_task(path, kind, count, seed=0):
+    return write_rows(path, task_rows(kind, count, seed))
+
+
+def read_rows(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t" if str(path).endswith(".tsv") else ","))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def weights_of(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+def run(*words, status=0):
+    result = CliRunner().invoke(app, [*map(str, words), *["--debug"] * (status == 0 and words[0] != "recipes")])
+    if result.exception and not isinstance(result.exception, SystemExit):
+        raise result.exception
+    assert result.exit_code == status, result.output
+    return result
+
+
+def run_json(*words):
+    return json.loads(run(*words, "--json").stdout)
+
+
+def error_of(*words, status=2):
+    stderr = run(*words, status=status).stderr
+    assert "Traceback" not in stderr and "--debug" not in stderr
+    return stderr[stderr.index("Error: ") :]
+
+
+def run_python(*words, env=None, timeout=240):
+    """Run in a process of its own, as a user would. A value of None in `env` removes that variable."""
+    variables = {key: value for key, value in (os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})).items() if value}
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=timeout)
+
+
+def start(*words, log="log.txt", before=None):
+    """Start a command that can be killed. It is forked from a process that has done the imports, to save seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gptcli.api", "gptcli.scoring.metrics", "matplotlib.figure", "torch._dynamo"])
+    process = context.Process(target=_child, args=([*map(str, words)], str(Path(log).resolve()), before))
+    process.start()
+    return process
+
+
+def _child(words, log, before):
+    sys.stdout = sys.stderr = Path(log).open("a", buffering=1)  # noqa: SIM115
+    if before:
+        before()
+    app(words)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.002)
+
+
+def logged_steps(folder):
+    path = Path(folder, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -1,0 +1,21 @@
+import ast
+import re
+
+from tests.support import ROOT
+
+
+def test_imports_point_down_the_list_in_the_docs_and_only_the_cli_prints():
+    order = re.findall(r"^\| `(\w+)/`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert set(order) == {path.parent.name for path in ROOT.glob("gptcli/*/__init__.py")}
+    for path in ROOT.glob("gptcli/**/*.py"):
+        top = path.relative_to(ROOT / "gptcli").parts[0]
+        if top in ("api.py", "__main__.py"):
+            continue
+        above = order[: order.index(top)] if top in order else order
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
+                    assert not any(f"{name}.".startswith(f"gptcli.{package}.") for package in above), (
+                        f"{path} imports {name}"
+                    )
+            assert top == "cli" or not (isinstance(node, ast.Name) and node.id == "print"), f"{path} prints"

@@ -1,0 +1,113 @@
+"""Two CPU processes, with dropout off, against one."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gptcli.training.loop import Loop
+from tests.support import MICRO, error_of, read_lines, run, run_json, run_python, sets, write_task
+
+EXACT = ["--precision", "fp32", *sets(dropout=0)]
+DRIVER = Path(__file__).with_name("two_processes.py")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*words, port, nodes=1, node=0):
+    place = ["--nnodes", nodes, "--node-rank", node, "--nproc-per-node", 2 // nodes]
+    address = ["--master-addr", "127.0.0.1", "--master-port", port]
+    return run_python("-m", "torch.distributed.run", *place, *address, *words, env={"ACCELERATE_USE_CPU": None})
+
+
+def two_nodes(*words):
+    port = free_port()
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda node: torchrun(*words, port=port, nodes=2, node=node), range(2)))
+
+
+def write_commands(**commands):
+    Path("commands.json").write_text(
+        json.dumps({k: (list(map(str, words)), fault) for k, (words, fault) in commands.items()})
+    )
+    return "commands.json"
+
+
+def assert_close_runs(first, second):
+    for one, other in zip(*(read_lines(f"{run}/metrics.jsonl") for run in (first, second)), strict=True):
+        assert (one["lr"], one["tokens"]) == (other["lr"], other["tokens"])
+        assert one["loss"] == pytest.approx(other["loss"], abs=1e-4)
+    torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in (first, second)), atol=2e-4, rtol=0)
+
+
+def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
+    pretrain = ["pretrain", corpus, *MICRO, *EXACT, "--steps", 10, "--batch-size", 7, "--json"]
+    # 9 examples in batches of 4: the last batch has none for the second process.
+    files = [
+        "--train",
+        write_task("train.csv", "multiple-choice", 9),
+        "--dev",
+        write_task("dev.csv", "multiple-choice", 11, 1),
+    ]
+    finetune = ["finetune", *files, "--model", pretrained, *EXACT, *sets(head_dropout=0), "--batch-size", 4, "--json"]
+    text = ["eval", pretrained, "--text", corpus, "--precision", "fp32", "--json"]
+    alone = {
+        name: json.loads(run(*words, "--out", name).stdout) for name, words in (("lm", pretrain), ("task", finetune))
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_status", lambda self: self.state.step == 4 and signal.raise_signal(signal.SIGINT))
+        run(*pretrain, "--out", "one-then-two", status=130)
+
+    commands = write_commands(
+        lm=([*pretrain, "--out", "lm2"], None),
+        task=([*finetune, "--out", "task2"], None),
+        score=(["eval", "task", "--precision", "fp32", "--json"], None),
+        text=(text, None),
+        memory=([*pretrain, "--out", "tight"], "memory"),
+        resumed=([*pretrain, "--out", "one-then-two"], None),
+        stopped=([*pretrain, "--out", "two-then-one"], "SIGTERM"),
+    )
+    finished = torchrun(DRIVER, commands, port=free_port())
+    assert finished.returncode == 0, finished.stderr
+    assert "2 processes" in finished.stderr and "Resuming from step 4 " in finished.stderr
+    assert "Resuming from step 4 " in run(*pretrain, "--out", "two-then-one").stderr
+
+    for folder in ("lm2", "tight", "one-then-two", "two-then-one"):
+        assert_close_runs("lm", folder)
+    assert_close_runs("task", "task2")
+    together = {name: json.loads(Path(f"{name}.0.out").read_text()) for name in ("lm", "score", "text")}
+    assert together["lm"]["val_loss"] == pytest.approx(alone["lm"]["val_loss"], abs=1e-4)
+    assert (together["score"]["examples"], together["score"]["metrics"]) == (11, alone["task"]["metrics"])
+    assert together["text"]["metrics"] == pytest.approx(json.loads(run(*text).stdout)["metrics"], rel=1e-5)
+    one, two = ([row["confidence"] for row in read_lines(f"{name}/scores-dev.jsonl")] for name in ("task", "task2"))
+    assert len(two) == 11 and two == pytest.approx(one, abs=1e-4)
+    assert not any(path.read_text() for path in Path().glob("*.1.out"))
+
+
+def test_two_nodes_finish_a_pretraining_run(corpus):
+    first, second = two_nodes("-m", "gptcli", "pretrain", corpus, *MICRO, "--steps", 5, "--json")
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
+    assert json.loads(first.stdout)["tokens"] == 5 * 8 * 48
+    assert json.loads(Path("runs/pretrain/run.json").read_text())["hardware"]["processes"] == 2
+
+
+def test_nothing_hangs_when_a_process_on_another_node_dies(corpus):
+    command = ["pretrain", corpus, *MICRO, "--steps", 10, "--save-every", 2]
+    survivor, _ = two_nodes(DRIVER, write_commands(killed=(command, "SIGKILL")))
+    assert "Another process of this run has died" in survivor.stderr
+    assert run_json(*command)["steps"] == 10
+
+
+@pytest.mark.parametrize("plugin", ["FSDP", "DEEPSPEED"])
+def test_an_unsupported_accelerate_config_is_refused(plugin, monkeypatch):
+    monkeypatch.setenv(f"ACCELERATE_USE_{plugin}", "true")
+    assert f"asks for {plugin}" in error_of("pretrain", "--preset", "tiny")

@@ -1,0 +1,242 @@
+"""Each promise of docs/scale.md, tested by causing the fault."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gptcli.model import GptcliForCausalLM
+from gptcli.training import checkpoints
+from gptcli.training.loop import Loop
+from tests.support import (
+    MICRO,
+    error_of,
+    logged_steps,
+    prose,
+    read_lines,
+    run,
+    run_json,
+    sets,
+    start,
+    wait_for,
+    weights_of,
+    write_task,
+)
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+
+@pytest.fixture
+def pretrain():
+    Path("text.txt").write_text(prose(120))  # about 8 updates to an epoch
+    return ["pretrain", "text.txt", *MICRO, "--steps", 60]
+
+
+@pytest.fixture(params=["pretrain", "pretrain with muon", "finetune"])
+def command(request, pretrain, pretrained):
+    if request.param == "finetune":
+        file = write_task("task.csv", "multiple-choice", 70)
+        return ["finetune", "--train", file, "--model", pretrained, "--batch-size", 5, "--steps", 60, "--keep-best"]
+    return pretrain + sets(optimizer="muon") * ("muon" in request.param)
+
+
+def stop_at(monkeypatch, step):
+    """Send this process a Ctrl-C during the given update."""
+    apply = Loop._apply
+
+    def apply_then_interrupt(self, outcome):
+        if self.state.step + 1 == step:
+            signal.raise_signal(signal.SIGINT)
+        return apply(self, outcome)
+
+    monkeypatch.setattr(Loop, "_apply", apply_then_interrupt)
+
+
+def assert_equal_runs(first, second):
+    assert weights_of(first) == weights_of(second)
+    assert read_lines(f"{first}/metrics.jsonl") == read_lines(f"{second}/metrics.jsonl")
+    assert not Path(second, "checkpoints").exists()
+
+
+@posix_only
+def test_a_run_killed_at_random_moments_ends_with_the_weights_of_an_unbroken_one(command):
+    run(*command, "--out", "unbroken")
+    rng = random.Random(0)
+    for step in sorted(rng.sample(range(1, 45), 5)):
+        process = start(*command, "--out", "broken", "--save-every", 1)  # so that many kills land in a save
+        wait_for(lambda step=step: logged_steps("broken") >= step)
+        time.sleep(0.02 * rng.random())
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert "Resuming from step" in run(*command, "--out", "broken").stderr
+    assert_equal_runs("unbroken", "broken")
+
+
+@posix_only
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(pretrain, number):
+    run(*pretrain, "--out", "unbroken")
+    process = start(*pretrain, "--out", "stopped")
+    wait_for(lambda: logged_steps("stopped") >= 12)
+    os.kill(process.pid, number)
+    process.join()
+    reached = logged_steps("stopped")
+    assert process.exitcode == 128 + number and f"step {reached} of 60 saved" in Path("log.txt").read_text()
+    assert f"Resuming from step {reached} " in run(*pretrain, "--out", "stopped").stderr
+    assert_equal_runs("unbroken", "stopped")
+
+
+def test_a_resume_reuses_the_recorded_budget_and_needs_neither_the_cache_nor_the_old_path(pretrain, monkeypatch):
+    run(*pretrain, *sets(micro_batch_tokens=100), "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 20)
+        run(*pretrain, *sets(micro_batch_tokens=100), "--out", "stopped", status=130)
+    shutil.move("stopped", "moved")
+    monkeypatch.setenv("GPTCLI_CACHE", "empty-cache")
+    monkeypatch.setattr("gptcli.jobs.pretrain.learn_tokenizer", None)
+    run(*pretrain, "--out", "moved")
+    assert_equal_runs("unbroken", "moved")
+
+
+def test_minutes_fix_the_steps_once(pretrain, monkeypatch):
+    command = [*pretrain[:-2], "--minutes", 0.02]
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        run(*command, status=130)
+    steps = json.loads(Path("runs/pretrain/run.json").read_text())["steps"]
+    monkeypatch.setattr("gptcli.training.run._time_an_update", None)
+    assert run_json(*command)["steps"] == steps
+    run(*pretrain[:-2], "--steps", steps, "--out", "by-steps")  # timing the speed left no trace
+    assert_equal_runs("by-steps", "runs/pretrain")
+
+
+def test_checkpoints_are_taken_by_the_clock(pretrain, monkeypatch):
+    saved = []
+    monkeypatch.setattr(checkpoints.Checkpoints, "save", lambda self, state, parts: saved.append(state.step))
+    run(*pretrain, "--steps", 3, *sets(save_minutes=1e-9))
+    assert saved == [1, 2, 3]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(pretrain, monkeypatch, file):
+    run(*pretrain, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 25)
+        run(*pretrain, "--save-every", 10, "--out", "damaged", status=130)
+    path = Path("damaged/checkpoints/step-00000025", file)
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b'"step": 25', b'"step": 26') if "json" in file else content[:-9] + b"\x01" * 9)
+    messages = run(*pretrain, "--out", "damaged").stderr
+    assert "step-00000025 is damaged" in messages and "Resuming from step 20 " in messages
+    assert_equal_runs("unbroken", "damaged")
+
+
+def allow_only_small_files():
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+@posix_only
+def test_a_full_disk_leaves_an_intact_checkpoint(pretrain, monkeypatch):
+    run(*pretrain, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 10)
+        run(*pretrain, "--out", "full", status=130)
+    for flags, words in ((["--save-every", 20], "step-00000010 is intact"), ([], "Free some disk space")):
+        process = start(*pretrain, "--out", "full", *flags, before=allow_only_small_files)
+        process.join()
+        assert process.exitcode == 1 and words in Path("log.txt").read_text().splitlines()[-1]
+    assert "Resuming from step 10 " in run(*pretrain, "--out", "full").stderr
+    assert_equal_runs("unbroken", "full")
+
+
+def replace_losses(monkeypatch, change):
+    plain = GptcliForCausalLM.flat_losses
+    monkeypatch.setattr(GptcliForCausalLM, "flat_losses", lambda self, batch: change(plain(self, batch), batch))
+
+
+def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_batch(pretrain, monkeypatch):
+    command = [*pretrain, "--steps", 5, "--precision", "fp32", *sets(dropout=0)]
+    run(*command, "--out", "roomy")
+
+    def fail_late(losses, batch):
+        if len(batch.flat.tokens) > 100:
+            losses[0].backward()  # so that there is a half-made gradient to throw away
+            torch.empty(2**60, dtype=torch.uint8)
+        return losses
+
+    replace_losses(monkeypatch, fail_late)
+    assert "Out of memory: redoing step 1" in run(*command, "--out", "tight").stderr
+    torch.testing.assert_close(
+        load_file("tight/model.safetensors"), load_file("roomy/model.safetensors"), atol=1e-4, rtol=0
+    )
+    assert json.loads(Path("tight/run.json").read_text())["execution"]["micro_batch_tokens"] == 96
+
+
+def test_an_example_that_cannot_fit_is_told_about_gradient_checkpointing(pretrain, monkeypatch):
+    with monkeypatch.context() as patch:
+        replace_losses(patch, lambda losses, batch: torch.empty(2**60, dtype=torch.uint8))
+        assert "--gradient-checkpointing" in error_of(*pretrain, status=1)
+    assert run_json(*pretrain, "--gradient-checkpointing")["steps"] == 60
+
+
+@pytest.mark.parametrize(("first_bad", "stops_at"), [(8, 27), (58, 60)])
+def test_a_lasting_non_finite_loss_stops_the_run_and_is_never_saved(pretrain, monkeypatch, first_bad, stops_at):
+    calls = iter(range(1, 99))
+    replace_losses(monkeypatch, lambda losses, batch: losses * (torch.nan if next(calls) >= first_bad else 1))
+    message = error_of(*pretrain, "--save-every", 1, "--out", "run", status=1)
+    assert f"since step {first_bad}," in message and f"at step {stops_at}." in message
+    assert not Path("run/model.safetensors").exists()
+    assert max(path.name for path in Path("run/checkpoints").iterdir()) == f"step-{first_bad - 1:08d}"
+
+
+def test_a_rate_that_ruins_the_weights_saves_none(pretrain):
+    assert "step" in error_of(*pretrain, "--lr", 1e30, "--steps", 2, "--out", "run", status=1)
+    assert not Path("run/model.safetensors").exists()
+
+
+def test_fp16_overflows_are_skipped_and_counted(pretrain, monkeypatch):
+    monkeypatch.setattr("gptcli.training.loop._FIRST_LOSS_SCALE", 2.0**24)
+    result = run_json(*pretrain, "--steps", 15, "--precision", "fp16")
+    assert 0 < result["skipped_updates"] == read_lines("runs/pretrain/metrics.jsonl")[-1]["skipped_updates"] < 15
+
+
+@posix_only
+def test_a_second_command_cannot_harm_a_running_one(pretrain):
+    process = start(*pretrain, "--out", "run")
+    wait_for(lambda: logged_steps("run"))
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        assert "in use by another command" in error_of(*pretrain, "--out", "run", "--overwrite")
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+    process.join()
+    assert process.exitcode == 0 and logged_steps("run") == 60
+
+
+def test_a_resume_with_other_data_or_settings_is_refused_by_name(pretrain, monkeypatch):
+    stop_at(monkeypatch, 3)
+    run(*pretrain, status=130)
+    assert "steps was 60 and is now 70" in error_of(*pretrain, "--steps", 70)
+    assert "layers was 2 and is now 1" in error_of(*pretrain, *sets(layers=1))
+    assert "is unfinished" in error_of("finetune", "--task", "docstrings")
+    Path("text.txt").write_text(prose(120, seed=1))
+    assert "the corpus has changed" in error_of(*pretrain)
+    assert Path("runs/pretrain/checkpoints/step-00000003").exists()
+
+
+def test_a_resume_from_other_starting_weights_is_refused(pretrained, classifier):
+    command = ["finetune", "--train", write_task("task.csv", "classification", 30), "--steps", 1]
+    run(*command, "--model", pretrained)
+    assert "the starting model has changed" in error_of(*command, "--model", classifier)

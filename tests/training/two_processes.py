@@ -1,0 +1,41 @@
+"""Runs several commands in turn under one torchrun, to pay for the start once. Each may come with a fault."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from gptcli.cli.app import app
+from gptcli.model import GptcliForCausalLM
+
+RANK = int(os.environ["RANK"])
+plain = GptcliForCausalLM.flat_losses
+
+
+def with_fault(fault):
+    calls = iter(range(1, 10_000))
+
+    def flat_losses(self, batch):
+        if RANK == 1 and fault == "memory" and len(batch.flat.tokens) > 100:
+            raise torch.OutOfMemoryError
+        if RANK == 1 and fault in ("SIGTERM", "SIGKILL") and next(calls) == 5:
+            signal.raise_signal(getattr(signal, fault))
+        return plain(self, batch)
+
+    return mock.patch.object(GptcliForCausalLM, "flat_losses", flat_losses)
+
+
+if __name__ == "__main__":
+    for name, (words, fault) in json.loads(Path(sys.argv[1]).read_text()).items():
+        with (
+            Path(f"{name}.{RANK}.out").open("w") as file,
+            redirect_stdout(file),
+            with_fault(fault),
+            suppress(SystemExit),
+        ):
+            app(words)
