@@ -8,6 +8,10 @@ class UsageError(Exception):
     """The input or the settings are wrong. The command line exits with 2."""
 
 
+class Unavailable(UsageError):
+    """Data or a model is not on this machine and cannot be downloaded."""
+
+
 class RunError(Exception):
     """A run that started could not finish. The command line exits with 1."""
 

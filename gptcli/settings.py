@@ -114,9 +114,8 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_known(keys: Iterable[str], *kinds: type[Training]) -> None:
-    known = {
-        key: None for kind in (*(kinds or (PretrainSettings, FinetuneSettings)), Execution) for key in kind.model_fields
-    }
+    records: list[type[Record]] = [*(kinds or (PretrainSettings, FinetuneSettings)), Execution]
+    known = {key: None for record in records for key in record.model_fields}
     for key in keys:
         if key not in known:
             raise UsageError(

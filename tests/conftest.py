@@ -38,7 +38,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pretrained(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("pretrained") / "run"
-    run_json("pretrain", corpus, *MICRO, "--steps", 120, "--out", out)
+    run_json("pretrain", corpus, *MICRO, "--steps", 300, "--out", out)
     return out
 
 
@@ -46,7 +46,21 @@ def pretrained(corpus, tmp_path_factory):
 def classifier(pretrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     file = write_task(folder / "reviews.csv", "classification", 300)
-    run_json("finetune", "--train", file, "--model", pretrained, "--lr", 2e-3, "--epochs", 6, "--out", folder / "run")
+    run_json(
+        "finetune",
+        "--train",
+        file,
+        "--model",
+        pretrained,
+        "--lr",
+        2e-3,
+        "--batch-size",
+        16,
+        "--epochs",
+        10,
+        "--out",
+        folder / "run",
+    )
     return folder / "run"
 
 

@@ -28,12 +28,15 @@ MICRO = ["--preset", "tiny", *sets(width=48, context=48, vocab_size=340, batch_s
 
 
 def prose(paragraphs, seed=0):
+    """A paragraph keeps to one mood, so a language model has reason to learn what the tasks ask about."""
     rng = random.Random(seed)
-    return "".join(" ".join(sentence(rng, rng.random() < 0.5) for _ in range(4)) + "\n" for _ in range(paragraphs))
+    moods = [rng.random() < 0.5 for _ in range(paragraphs)]
+    return "".join(" ".join(sentence(rng, mood) for _ in range(4)) + "\n" for mood in moods)
 
 
 def sentence(rng, is_good):
-    return f"the {rng.choice(THINGS)} {'was very ' * rng.randrange(2) or 'is '}{rng.choice(GOOD if is_good else BAD)}."
+    verb, adjectives = ("is", GOOD) if is_good else ("was", BAD)
+    return f"the {rng.choice(THINGS)} {verb} {'very ' * rng.randrange(2)}{rng.choice(adjectives)}."
 
 
 def task_rows(kind, count, seed=0):
@@ -102,7 +105,7 @@ def error_of(*words, status=2):
     return stderr[stderr.index("Error: ") :]
 
 
-def run_python(*words, env=None, timeout=240):
+def run_python(*words, env=None, timeout=120):
     """Run in a process of its own, as a user would. A value of None in `env` removes that variable."""
     variables = {key: value for key, value in (os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})).items() if value}
     command = [sys.executable, *map(str, words)]

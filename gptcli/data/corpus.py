@@ -115,7 +115,7 @@ def _fingerprints(files: list[str]) -> list[str]:
 
 
 def _files_in(folder: Path) -> list[str]:
-    found, binary, visited = [], [], set()
+    found, binary, visited = list[str](), list[str](), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if _OUTPUT_MARKERS.intersection(names) or (real := os.path.realpath(parent)) in visited:
             folders.clear()

@@ -18,7 +18,7 @@ from gptcli.data.tables import Row, Table, open_table
 from gptcli.data.task_files import files_of, find_home, open_files
 from gptcli.data.tasks import Source, Task, task_of_layout
 from gptcli.data.user_files import hold_out, read_examples
-from gptcli.errors import UsageError
+from gptcli.errors import Unavailable, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +53,12 @@ class TaskData:
             return cls(task, {}, Path())
         given = data or os.environ.get("GPTCLI_DATA")
         if given and not Path(given).exists():
-            raise UsageError(f"The data folder {given} does not exist. {_how_to_get(task)}")
+            raise Unavailable(f"The data folder {given} does not exist. {_how_to_get(task)}")
         for root in [Path(given)] if given else [path for path in (*also_try, Path("data")) if path.exists()]:
             if task.files and (home := find_home(task.files, root)):
                 return cls(task, {"data": str(root.resolve())}, home)
         if task.hub is None or (given and task.files):
-            raise UsageError(f"{given or 'This folder'} has no data for {task.display_name}. {_how_to_get(task)}")
+            raise Unavailable(f"{given or 'This folder'} has no data for {task.display_name}. {_how_to_get(task)}")
         return cls(task, {})
 
     @classmethod
@@ -123,14 +123,14 @@ class TaskData:
         if self.home and files:
             split = files.split(name)
             if files.reader != "python-docstrings" and not files_of(self.home, split):
-                raise UsageError(f"{self.home} has no {split.name}, for the {name} split. {_how_to_get(self.task)}")
+                raise Unavailable(f"{self.home} has no {split.name}, for the {name} split. {_how_to_get(self.task)}")
             yield from open_files(files, self.home, split)
         elif source:
             split = source.split(name)
             try:
                 dataset = hub.load_dataset(source.dataset, split.config or source.config, split.name)
             except hub.HubError as error:
-                raise UsageError(
+                raise Unavailable(
                     f"{self.task.display_name} cannot be had from the Hub ({source.dataset}): {error}. "
                     + _how_to_get(self.task)
                 ) from error

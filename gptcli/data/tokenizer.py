@@ -116,7 +116,7 @@ class Tokenizer:
 
     @cached_property
     def task_ids(self) -> tuple[int, ...]:
-        return tuple(self._backend.token_to_id(token) for token in TASK_TOKENS)
+        return tuple(map(self._backend.get_vocab().__getitem__, TASK_TOKENS))
 
     @cached_property
     def size(self) -> int:

@@ -148,7 +148,7 @@ def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> Fi
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
         if run.folder.result is not None:
             log.info(f"The run in {out} is already finished.")
-            return FinetuneResult(**run.folder.result | {"out": str(out)})
+            return FinetuneResult.model_validate(run.folder.result | {"out": str(out)})
         result = _train(plan, run)
         run.finish(result.as_json())
         return result

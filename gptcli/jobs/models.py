@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from gptcli import hub
 from gptcli.data.tasks import Task
 from gptcli.data.tokenizer import Tokenizer
-from gptcli.errors import UsageError
+from gptcli.errors import Unavailable, UsageError
 from gptcli.files import file_fingerprint, fingerprint, read_json
 from gptcli.hardware import Hardware
 from gptcli.model import (
@@ -147,7 +147,7 @@ def find_model(name: str | Path) -> StoredModel:
             folder, run = hub.download_model(name), None
         except hub.HubError as error:
             other = "" if name == GPT2_MODEL else f", or another Hub model, such as --model {GPT2_MODEL}"
-            raise UsageError(
+            raise Unavailable(
                 f"The model {name} is not a folder here, and cannot be downloaded: {error}. "
                 f"Give --model a local folder (`gptcli pretrain` makes one){other}."
             ) from error

@@ -121,7 +121,7 @@ def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> P
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
         if run.folder.result is not None:
             log.info(f"The run in {out} is already finished.")
-            return PretrainResult(**run.folder.result | {"out": str(out)})
+            return PretrainResult.model_validate(run.folder.result | {"out": str(out)})
         result = _train(plan, run)
         run.finish(result.as_json())
         return result

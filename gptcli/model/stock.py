@@ -29,7 +29,7 @@ def config_from_stock(stock: dict[str, Any], name: str) -> GptcliConfig:
     for key, supported in _SUPPORTED_VALUES.items():
         if stock.get(key, supported[0]) not in supported:
             raise UsageError(f"{name} has {key}={stock[key]}, and gptcli's model has only {key}={supported[0]}.")
-    fields = {"vocab_size": 50257, "n_positions": 1024} if stock["model_type"] == "gpt2" else {}
+    fields: dict[str, Any] = {"vocab_size": 50257, "n_positions": 1024} if stock["model_type"] == "gpt2" else {}
     fields |= {key: stock[key] for key in (*_SHAPE_FIELDS, *_CARRIED_FIELDS, "n_inner") if key in stock}
     return GptcliConfig(norm=NORM_OF_TYPE[stock["model_type"]], **fields)
 

@@ -19,15 +19,19 @@ from gptcli.model.kernels.lm_loss import lm_loss
 class TaskModel(GptcliPreTrainedModel):
     loss_names: tuple[str, ...] = ("loss", "task_loss", "lm_loss")
 
-    def __init__(self, config: GptcliConfig, outputs: int) -> None:
+    def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
         self.transformer = GptcliModel(config)
-        self.score = nn.Linear(config.n_embd, outputs, bias=False)
+        self.score = nn.Linear(config.n_embd, self.outputs(), bias=False)
         self.post_init()
 
     @property
     def is_regression(self) -> bool:
         return self.config.problem_type == "regression"
+
+    def outputs(self) -> int:
+        """Return the number of rows in Wy."""
+        raise NotImplementedError
 
     def head(self, vectors: Tensor, present: Tensor) -> Tensor:
         """Map the extract tokens' vectors, (B, K, C), of which `present` (B, K) are real, to logits."""
@@ -75,8 +79,8 @@ class TaskModel(GptcliPreTrainedModel):
 class GptcliForSequenceClassification(TaskModel):
     """Classification, entailment and similarity. A similarity pair comes in both orders, whose vectors are added."""
 
-    def __init__(self, config: GptcliConfig) -> None:
-        super().__init__(config, config.num_labels)
+    def outputs(self) -> int:
+        return len(self.config.id2label or ())
 
     def head(self, vectors: Tensor, present: Tensor) -> Tensor:
         logits = self.score(vectors.sum(1))
@@ -84,8 +88,8 @@ class GptcliForSequenceClassification(TaskModel):
 
 
 class GptcliForMultipleChoice(TaskModel):
-    def __init__(self, config: GptcliConfig) -> None:
-        super().__init__(config, 1)
+    def outputs(self) -> int:
+        return 1
 
     def head(self, vectors: Tensor, present: Tensor) -> Tensor:
         return self.score(vectors)[..., 0].masked_fill(~present, -torch.inf)

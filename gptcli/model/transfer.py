@@ -38,14 +38,14 @@ def start_task_model(
 ) -> Model:
     """Return a model with a new head, the pretrained embeddings, and the first `layers` pretrained layers (None: all).
 
-    New tokens get the paper's N(0, 0.02), but around the mean embedding: around zero they would outscore every real
-    token in a model like GPT-2, whose logits are all far below zero.
+    New tokens get the paper's N(0, 0.02). In a pre-norm model that is around the mean embedding: around zero, they
+    would outscore every real token in GPT-2, whose logits are all far below zero.
     """
     weights = {key: tensor for key, tensor in pretrained.items() if key.startswith("transformer.")}
     if _EMBEDDINGS in weights:
         old = weights[_EMBEDDINGS].float()
-        new = old.mean(0) + config.initializer_range * torch.randn(config.vocab_size - len(old), config.n_embd)
-        weights[_EMBEDDINGS] = torch.cat([old, new])
+        new = config.initializer_range * torch.randn(config.vocab_size - len(old), config.n_embd)
+        weights[_EMBEDDINGS] = torch.cat([old, new + old.mean(0) if config.norm == "pre" else new])
     with torch.device("meta"):
         head_shape = kind(config).get_parameter("score.weight").shape
     weights["score.weight"] = config.initializer_range * torch.randn(head_shape)

@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from gptcli.errors import UsageError
+from gptcli.errors import Unavailable, UsageError
 from gptcli.files import read_json, write_json
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import default_model, describe_model, find_model
@@ -83,20 +83,14 @@ def plan_studies(
     log.info(describe_model(model) if model else f"Model: new, from the {scale.preset} preset")
     try:
         chosen = choose_tasks(found, scale, options.get("tasks") or (), options.get("data"))
-        for study, tasks in chosen:  # a missing Hub data set shows only when it is read
-            for task in tasks:
-                task.data.split(task.data.task.report_split if study.zero_shot else "train")
         sources = WeightSources(out, scale, find_model(model) if model else None, corpus, for_pretraining)
-    except UsageError as error:
-        offer = "" if scale.tasks else "\nTo try a study with no data and no download: gptcli ablate --scale demo"
-        raise UsageError(f"{error}{offer}") from error
-
-    def layers(varies_layers: bool) -> int:
-        return sources.weights({}).config.n_layer if varies_layers else 0
-
-    spread = [(study.spread(layers("transfer_layers" in study.vary)), tasks) for study, tasks in chosen]
-    plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, options.get("seeds"), spread)
-    for cell in plan.cells():
+        layers = sources.weights({}).config.n_layer if any(study.vary for study in found) else 0
+        spread = [(study.spread(layers), tasks) for study, tasks in chosen]
+        plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, options.get("seeds"), spread)
+        cells = plan.cells()  # reads every split
+    except Unavailable as error:
+        raise UsageError(f"{error}\nTo try a study with no data and no download: gptcli ablate --scale demo") from error
+    for cell in cells:
         if not cell.weights.lack and (cell.settings.transfer_layers or 0) > cell.weights.config.n_layer:
             raise UsageError(f"{cell.variant.name} of {cell.study.name} transfers more layers than the model has.")
     return plan

@@ -69,7 +69,7 @@ class Plan:
                 settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
                 known = (study, variant, task, weights, overrides, settings)
                 if study.zero_shot:
-                    zero_shot_splits(task.data, (study.splits or [None])[0], settings.max_examples)
+                    zero_shot_splits(task.data, next(iter(study.splits), None), settings.max_examples)
                     cells += [
                         self._with_work(Cell(*known, step=step), path) for step, path in weights.snapshots().items()
                     ]
@@ -81,7 +81,7 @@ class Plan:
 
     def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
         recipe = task.data.task
-        for_every_run = {key: self.overrides[key] for key in ("steps", "max_examples") if key in self.overrides}
+        for_every_run = {key: value for key, value in self.overrides.items() if key in ("steps", "max_examples")}
         overrides = merge_layers(self.scale.settings, study.settings, self.overrides, variant.settings, for_every_run)
         if study.zero_shot:
             return overrides
@@ -154,7 +154,7 @@ def _locate(task: str | OwnFiles, data: str | Path | None) -> StudyTask:
     choices = task.model_dump(exclude={"train", "dev", "name"})
     found = TaskData.from_files(Path(task.train), Path(task.dev) if task.dev else None, **choices)
     found.task = found.task.model_copy(update={"name": task.name or found.task.name})
-    flags: list[object] = ["--regression"] * task.regression  # type: ignore[assignment]
+    flags: list[object] = ["--regression"] * task.regression
     for key, value in task.model_dump(exclude={"name", "regression"}, exclude_none=True).items():
         for one in value if isinstance(value, list) else [value]:
             flags += ["--" + key.replace("columns", "column").replace("_", "-"), one]

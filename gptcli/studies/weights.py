@@ -100,7 +100,7 @@ class WeightSources:
         if snapshots and not int(settings.get("snapshots", 0)):
             raise UsageError("A zero-shot study needs snapshots, and the scale or --set has turned them off.")
         try:
-            plan = plan_pretraining(corpus, self.scale.preset, model and model.name, None, settings)
+            plan = plan_pretraining(corpus, self.scale.preset, model.name if model else None, None, settings)
         except UsageError:
             if self.corpus is not None or any(Path(source).exists() for source in corpus) or not corpus:
                 raise

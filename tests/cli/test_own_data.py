@@ -10,7 +10,9 @@ from tests.support import error_of, read_lines, read_rows, run, run_json, task_r
 @pytest.mark.parametrize("kind", ["classification", "entailment", "similarity", "multiple-choice", "regression"])
 def test_each_format_is_recognised_learnt_and_predicted(pretrained, kind):
     write_task("task.csv", kind, 600)
-    result = run_json("finetune", "--train", "task.csv", "--model", pretrained, "--lr", 2e-3, "--epochs", 8)
+    result = run_json(
+        "finetune", "--train", "task.csv", "--model", pretrained, "--lr", 2e-3, "--batch-size", 16, "--epochs", 8
+    )
     assert result["metrics"]["pearson" if kind == "regression" else "accuracy"] > 0.95
     assert result["train_examples"] + result["examples"] == 600
     assert run_json("eval", "runs/task")["metrics"] == result["metrics"]

@@ -12,12 +12,12 @@ from tests.support import MICRO, error_of, read_lines, run, run_json, sets, weig
 def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     record = json.loads((pretrained / "run.json").read_text())
     result = record["result"]
-    assert (record["format_version"], result["steps"], result["tokens"]) == (1, 120, 120 * 8 * 48)
+    assert (record["format_version"], result["steps"], result["tokens"]) == (1, 300, 300 * 8 * 48)
     assert result["val_loss"] < result["unigram_loss"] - 1 and result["val_perplexity"] == math.exp(result["val_loss"])
     assert {"config.json", "model.safetensors", "tokenizer.json", "loss.png", "README.md"} < {
         p.name for p in pretrained.iterdir()
     }
-    assert [entry["step"] for entry in read_lines(pretrained / "metrics.jsonl")] == list(range(1, 121))
+    assert [entry["step"] for entry in read_lines(pretrained / "metrics.jsonl")] == list(range(1, 301))
 
 
 def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, published, monkeypatch):
@@ -64,7 +64,7 @@ def test_pretraining_continues_from_a_model(corpus, pretrained):
     command = ["pretrain", corpus, "--model", pretrained, "--steps", 2]
     result = run_json(*command)
     assert result["val_loss"] < result["unigram_loss"] - 1
-    assert find_model("runs/pretrain").config.pretraining_tokens == 120 * 8 * 48 + result["tokens"]
+    assert find_model("runs/pretrain").config.pretraining_tokens == 300 * 8 * 48 + result["tokens"]
     assert "where the model itself lies" in error_of(*command, "--out", pretrained, "--overwrite")
     assert "cannot change" in error_of(*command, *sets(layers=3))
 

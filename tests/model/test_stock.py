@@ -163,7 +163,7 @@ def test_a_run_folder_works_with_auto_classes_pipeline_and_trainer(pretrained, c
     assert trainer.evaluate(rows)["eval_loss"] < before
 
     classify = hf.pipeline("text-classification", model=str(classifier))
-    assert [a["label"] for a in classify(["cat, dog: the cat is kind.", "cat, dog: the cat is grim."])] == [
+    assert [a["label"] for a in classify(["cat, dog: the cat is kind.", "cat, dog: the cat was grim."])] == [
         "Good",
         "Bad",
     ]

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -32,10 +32,7 @@ def with_fault(fault):
 
 if __name__ == "__main__":
     for name, (words, fault) in json.loads(Path(sys.argv[1]).read_text()).items():
-        with (
-            Path(f"{name}.{RANK}.out").open("w") as file,
-            redirect_stdout(file),
-            with_fault(fault),
-            suppress(SystemExit),
-        ):
-            app(words)
+        with Path(f"{name}.{RANK}.out").open("w") as file, redirect_stdout(file), with_fault(fault):
+            status = app(words, standalone_mode=False)
+        if status and fault != "SIGTERM":
+            sys.exit(status)

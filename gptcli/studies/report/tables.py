@@ -89,7 +89,7 @@ class StudyScores:
 
     def wide(self) -> Grid:
         """Variants down and tasks across, as in the paper."""
-        columns, rows, muted = self.columns(), [], set()
+        columns, rows, muted = self.columns(), list[list[str]](), set[int]()
         has_average = self.study.average and len(columns) > 1
 
         def reference(title: str, values: list[float | None]) -> None:
