@@ -146,7 +146,8 @@ def main() -> None:
         rows += [(work, name, found, results["gptcli"]) for name, found in results.items()]
 
     print(
-        f"Peer: {' in '.join(form)}. Matrix-multiply peak: {peak / 1e9:,.0f} GFLOP/s. Median (range) of {options.rounds} rounds.\n"
+        f"Peer: {' in '.join(form)}. Matrix-multiply peak: {peak / 1e9:,.0f} GFLOP/s.",
+        f"Median (range) of {options.rounds} rounds.\n",
     )
     print("| Work | Side | Tokens or examples/s | gptcli is this many times faster | Peak memory, GB | Share of peak |")
     print("|---|---|--:|--:|--:|--:|")

@@ -113,7 +113,7 @@ class ExportResult(Result):
 
 
 class CellScore(Result):
-    """One score of a study. `status` is done, failed, pending, or unavailable (it needs something that was not given)."""
+    """One score of a study. `status` is done, failed, pending, or unavailable (for want of a corpus)."""
 
     study: str
     variant: str

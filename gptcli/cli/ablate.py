@@ -39,8 +39,12 @@ def command(
     seeds: Annotated[int | None, Option(min=1, metavar="N", help="Fine-tuning seeds for each cell.")] = None,
     preset: Annotated[str | None, Option(metavar="NAME|FILE", help="In place of the scale's own.")] = None,
     max_examples: o.MaxExamples = None,
-    keep_weights: Annotated[bool, Option("--keep-weights", help="Keep each cell's fine-tuned model.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check, list the cells with a time estimate, and stop.")] = False,
+    keep_weights: Annotated[
+        bool, Option("--keep-weights", metavar="", help="Keep each cell's fine-tuned model.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", metavar="", help="Check, list the cells with a time estimate, and stop.")
+    ] = False,
     out: Annotated[Path, Option(metavar="DIR", help="The study folder. Workers may share it.")] = Path("runs/ablate"),
     steps: o.Steps = None,
     epochs: o.Epochs = None,
@@ -55,7 +59,7 @@ def command(
 ) -> None:
     """Reproduce the paper's tables and figures, or run a study of your own.
 
-    Training options apply to every fine-tuning; --steps also to pretraining. For that alone: --set pretraining.KEY=VALUE.
+    Training options apply to fine-tuning, and --steps to every run. For pretraining: --set pretraining.KEY=VALUE.
     """
     with job(context, debug):
         what = o.given(max_examples=max_examples, steps=steps, epochs=epochs, batch_size=batch_size, lr=lr)

@@ -39,8 +39,10 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _options(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
-    debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", metavar="", help="Show the version.", callback=_show_version)
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", metavar="", hidden=True)] = False,
 ) -> None:
     context.obj = debug
 

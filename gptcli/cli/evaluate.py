@@ -37,7 +37,9 @@ def command(
     task: Annotated[str | None, Option(metavar="NAME|FILE", help="Default: the task that it was trained on.")] = None,
     data: o.Data = None,
     split: Annotated[str | None, Option(metavar="S", help="train, dev (the default), test, dev_matched, …")] = None,
-    zero_shot: Annotated[bool, Option("--zero-shot", help="Apply the paper's four zero-shot rules.")] = False,
+    zero_shot: Annotated[
+        bool, Option("--zero-shot", metavar="", help="Apply the paper's four zero-shot rules.")
+    ] = False,
     max_examples: o.MaxExamples = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="For submission files. Default: MODEL/submission.")] = None,
     file: Annotated[Path | None, Option(help="A labelled file to score.", rich_help_panel="Your own file")] = None,
@@ -47,7 +49,9 @@ def command(
     text: Annotated[list[str] | None, Option(metavar="PATH", help="Text to score.", rich_help_panel=_TEXT)] = None,
     context: Annotated[int | None, Option(metavar="N", help="Default: the model's.", rich_help_panel=_TEXT)] = None,
     stride: Annotated[int | None, Option(metavar="N", help="Default: the context.", rich_help_panel=_TEXT)] = None,
-    unwrap: Annotated[bool, Option("--unwrap", help="Join hard-wrapped lines first.", rich_help_panel=_TEXT)] = False,
+    unwrap: Annotated[
+        bool, Option("--unwrap", metavar="", help="Join hard-wrapped lines first.", rich_help_panel=_TEXT)
+    ] = False,
     device: o.Device = None,
     precision: o.Precision = None,
     json: o.Json = False,

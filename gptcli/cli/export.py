@@ -15,9 +15,11 @@ def command(
     context: Context,
     model: Annotated[str, Argument(help="A run folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
-    language_model: Annotated[bool, Option("--language-model", help="Leave out the task head.")] = False,
+    language_model: Annotated[bool, Option("--language-model", metavar="", help="Leave out the task head.")] = False,
     push_to_hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="Also upload it, with its card.")] = None,
-    public: Annotated[bool, Option("--public", help="Make a new Hub repository public, not private.")] = False,
+    public: Annotated[
+        bool, Option("--public", metavar="", help="Make a new Hub repository public, not private.")
+    ] = False,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
     debug: o.Debug = False,

@@ -30,7 +30,9 @@ def command(
     lm_coef: Annotated[float | None, Option(metavar="X", help="Weight of the auxiliary LM loss. Default: 0.5.")] = None,
     transfer_layers: Annotated[int | None, Option(metavar="K", help="Keep only the embeddings and K layers.")] = None,
     max_examples: o.MaxExamples = None,
-    keep_best: Annotated[bool, Option("--keep-best", help="Keep the epoch with the best dev score.")] = False,
+    keep_best: Annotated[
+        bool, Option("--keep-best", metavar="", help="Keep the epoch with the best dev score.")
+    ] = False,
     out: o.Out = None,
     overwrite: o.Overwrite = False,
     train: Annotated[
@@ -46,7 +48,9 @@ def command(
     text_column: o.TextColumn = None,
     label_column: o.LabelColumn = None,
     choice_column: o.ChoiceColumn = None,
-    regression: Annotated[bool, Option("--regression", help="The label is an amount.", rich_help_panel=_OWN)] = False,
+    regression: Annotated[
+        bool, Option("--regression", metavar="", help="The label is an amount.", rich_help_panel=_OWN)
+    ] = False,
     steps: o.Steps = None,
     epochs: o.Epochs = None,
     batch_size: o.BatchSize = None,

@@ -10,7 +10,7 @@ from gptcli.errors import UsageError
 _TRAINING, _RUNNING, _COLUMNS = "Training", "Running", "Your own file"
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. The same command resumes it.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is in --out.")]
+Overwrite = Annotated[bool, Option("--overwrite", metavar="", help="Replace what is in --out.")]
 Data = Annotated[
     Path | None,
     Option(metavar="DIR", help="The task's folder, or one above it. Default: GPTCLI_DATA, ./data, the Hub."),
@@ -32,20 +32,26 @@ Set = Annotated[
 Device = Annotated[str | None, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_RUNNING)]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"] | None,
-    Option(help="auto takes bf16 where the hardware has it.", rich_help_panel=_RUNNING),
+    Option(metavar="NAME", help="fp32, bf16, fp16, or auto: bf16 where it is native.", rich_help_panel=_RUNNING),
 ]
 SaveEvery = Annotated[
     int | None, Option(metavar="N", help="Checkpoint every N updates, and by the clock.", rich_help_panel=_RUNNING)
 ]
 GradientCheckpointing = Annotated[
-    bool, Option("--gradient-checkpointing", help="Trade time for memory.", rich_help_panel=_RUNNING)
+    bool, Option("--gradient-checkpointing", metavar="", help="Trade time for memory.", rich_help_panel=_RUNNING)
 ]
-Compile = Annotated[bool, Option("--compile", help="Use torch.compile, for GPUs.", rich_help_panel=_RUNNING)]
+Compile = Annotated[
+    bool, Option("--compile", metavar="", help="Use torch.compile, for GPUs.", rich_help_panel=_RUNNING)
+]
 Tracker = Annotated[
     list[str] | None, Option(metavar="NAME", help="Also log to tensorboard, wandb, …", rich_help_panel=_RUNNING)
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.", rich_help_panel=_RUNNING)]
-Debug = Annotated[bool, Option("--debug", help="Show tracebacks and library messages.", rich_help_panel=_RUNNING)]
+Json = Annotated[
+    bool, Option("--json", metavar="", help="Print the result as one JSON object.", rich_help_panel=_RUNNING)
+]
+Debug = Annotated[
+    bool, Option("--debug", metavar="", help="Show tracebacks and library messages.", rich_help_panel=_RUNNING)
+]
 
 TextColumn = Annotated[
     list[str] | None, Option(metavar="NAME", help="A column to read. Twice for a pair.", rich_help_panel=_COLUMNS)

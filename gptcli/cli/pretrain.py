@@ -60,7 +60,8 @@ def command(
         speed = f", at {result.tokens_per_second:,.0f} tokens/s" if result.tokens_per_second else ""
         perplexity = f", perplexity {result.val_perplexity:,.1f}" if result.val_perplexity else ""
         show(
-            f"\nPretrained {result.parameters:,} parameters on {result.tokens:,} tokens in {result.steps:,} updates{speed}.",
+            f"\nPretrained {result.parameters:,} parameters on {result.tokens:,} tokens "
+            f"in {result.steps:,} updates{speed}.",
             literal(
                 f"Validation loss {result.val_loss:.3f}{perplexity} ({result.val_tokens:,} held-out tokens)", "bold"
             ),

@@ -55,7 +55,7 @@ class ZeroShot(Record):
     rule: Literal["threshold", "next-word", "answer", "pronoun"]
     prompt: str = ""
     words: list[str] = []  # one for each class
-    ceiling: float | None = None  # the best single model of 2018, which is 1 in Figure 2
+    ceiling: float | None = None  # the best score before the paper, which is 1 in Figure 2
 
 
 class Submission(Record):

@@ -5,6 +5,7 @@ Only prose that is evidently wrapped is touched. Code, verse, lists and one-line
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 _NARROWEST, _WIDEST = 40, 132
 _SENTENCE_END = re.compile(r"""[.!?:…。]["'”’)\]_*]*$""")
@@ -20,7 +21,7 @@ def wrap_width(lines: list[str]) -> int | None:
     width = lengths[int(0.9 * len(lengths))]
     if not _NARROWEST <= width <= _WIDEST:
         return None
-    full = [pair for pair in zip(lines, lines[1:], strict=False) if len(pair[0]) >= 0.75 * width and pair[1].strip()]
+    full = [pair for pair in pairwise(lines) if len(pair[0]) >= 0.75 * width and pair[1].strip()]
     # In wrapped prose most full lines stop in mid-sentence, and the next line carries on in lower case.
     carried_on = sum(
         following.lstrip()[0].islower() and not _SENTENCE_END.search(line.rstrip()) for line, following in full

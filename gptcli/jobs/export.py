@@ -59,7 +59,8 @@ def export(
         url = hub.upload_model(out, _FILES, push_to_hub, private=not public) if push_to_hub else None
     except hub.HubError as error:
         raise UsageError(
-            f"The export is in {out}, but it could not be uploaded: {error}. Check the name, and log in with `hf auth login`."
+            f"The export is in {out}, but it could not be uploaded: {error}. "
+            "Check the name, and log in with `hf auth login`."
         ) from error
     return ExportResult(out=str(out), architecture=stock_config["architectures"][0], url=url)
 

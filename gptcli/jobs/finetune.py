@@ -86,7 +86,7 @@ def finetune(
     overwrite: bool = False,
     **settings: Any,
 ) -> FinetuneResult:
-    """Train, resume or report a run on a recipe (`task`) or on your own file (`train`). `settings` override the recipe."""
+    """Train, resume or report a run on a recipe (`task`) or your own file (`train`), with any `settings`."""
     choices = {"format": format, "text_columns": text_columns, "label_column": label_column}
     choices |= {"choice_columns": choice_columns, "regression": regression}  # type: ignore[dict-item]
     if (task is None) == (train is None):

@@ -28,7 +28,7 @@ class Row:
 
 
 def merge(sequences: Sequence[np.ndarray]) -> Row:
-    """Lay sequences out as a tree, depth first: [1 2 3] and [1 2 4 5] become [1 2 3 4 5], where 4 and 5 cannot see 3."""
+    """Lay sequences out as a tree, depth first: [1 2 3] and [1 2 4 5] become [1 2 3 4 5], with 3 hidden from 4 5."""
     if len(sequences) == 1:
         places = np.arange(len(sequences[0]))
         return Row(sequences[0], places, None, [places])

@@ -25,7 +25,7 @@ FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
 
 
 class TaskMetrics(evaluate.Metric):
-    """`compute(predictions=..., references=..., names=[...])` gives each named metric, or None where it is undefined."""
+    """`compute(predictions=..., references=..., names=[...])` gives each named metric, or None if undefined."""
 
     def _info(self) -> evaluate.MetricInfo:
         number = datasets.Value("float64")  # an integer type would truncate regression targets

@@ -67,7 +67,7 @@ class ZeroShotScorer:
         return scores, truncated
 
     def _spans(self, options: list[tuple[list[int], list[int]]]) -> tuple[list[Span], bool]:
-        """Cut contexts from the left, equally for all options. An ending that fills the window is cut from the right."""
+        """Cut contexts from the left, equally for all options. An over-long ending is cut from the right."""
         start = [] if self.tokenizer.end_of_text_id is None else [self.tokenizer.end_of_text_id]
         room = self.model.config.n_positions + 1 - len(start)
         excess = max(0, *(len(context) + len(ending) - room for context, ending in options))
@@ -96,13 +96,11 @@ def options_of(rule: ZeroShot, example: Example) -> list[Option]:
 
 
 def _around_pronoun(example: Example) -> tuple[str, str]:
-    """Of several like words, the pronoun is taken to be the first one after both candidates have been named."""
+    """By the publisher's rule, a pronoun that occurs twice means its first occurrence."""
     sentence, pronoun = example.texts
-    found = list(re.finditer(rf"\b{re.escape(pronoun)}\b", sentence, re.IGNORECASE))
-    if not found:
+    word = rf"\b{re.escape(pronoun)}\b"
+    if not (match := re.search(word, sentence) or re.search(word, sentence, re.IGNORECASE)):
         raise UsageError(f'The pronoun "{pronoun}" is not a word of its sentence: {sentence}')
-    named = max(sentence.lower().find(name.lower()) for name in example.choices)
-    match = next((match for match in found if match.start() > named), found[0])
     return sentence[: match.start()], sentence[match.end() :]
 
 

@@ -49,7 +49,7 @@ class Weights:
 
 
 class WeightSources:
-    """`overrides` are pretraining settings from the command line. No corpus is None; an empty one, the built-in text."""
+    """`overrides` are the command line's pretraining settings. An empty corpus, unlike None, is the built-in text."""
 
     def __init__(
         self, out: Path, scale: Scale, model: StoredModel | None, corpus: list[str] | None, overrides: dict[str, Any]

@@ -42,7 +42,7 @@ def available_bytes(device: torch.device) -> int:
 
 
 def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), listing: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """Return what each limit on this process leaves. Containers and Slurm set them, and the system's figure ignores them."""
+    """Return what is left under each limit that a container or Slurm has set. The system's figure ignores them."""
     limits = [psutil.virtual_memory().total]
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, name = line.split(":", 2)

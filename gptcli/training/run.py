@@ -54,8 +54,9 @@ class Run:
             )
             processes = f", {hardware.processes} processes" if hardware.processes > 1 else ""
             log.info(
-                f"Training for {steps:,} updates of {settings.batch_size} ({steps / source.steps_per_epoch:.2f} epochs) "
-                f"at rate {settings.lr:g}, on {hardware.device.type} in {hardware.precision}{processes}."
+                f"Training for {steps:,} updates of {settings.batch_size} "
+                f"({steps / source.steps_per_epoch:.2f} epochs) at rate {settings.lr:g}, "
+                f"on {hardware.device.type} in {hardware.precision}{processes}."
             )
             if warmup_steps(settings, steps) > steps:
                 log.warning("The run ends before its warm-up does. Shorten that with --set warmup=0.1.")

@@ -78,7 +78,8 @@ class RunFolder:
             )
         if earlier is not None and not overwrite and (changes := _differences(earlier, identity)):
             raise UsageError(
-                f"{path} holds a different run: {'; '.join(changes)}. Use another --out, or replace it with --overwrite."
+                f"{path} holds a different run: {'; '.join(changes)}. "
+                "Use another --out, or replace it with --overwrite."
             )
         self.record: dict[str, Any] = {} if earlier is None or overwrite else earlier
 

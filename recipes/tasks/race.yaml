@@ -10,7 +10,7 @@ report_split: test
 paper: {accuracy: 0.590, accuracy_middle: 0.629, accuracy_high: 0.574}
 published_sizes: {train: 87866, dev: 4887, test: 4934}
 settings: {}  # such as lr, epochs or lm_coef; the defaults are the paper's
-zero_shot: {rule: answer, ceiling: 0.502}
+zero_shot: {rule: answer, ceiling: 0.533}  # the best before the paper, an ensemble
 files:
   download: https://www.cs.cmu.edu/~glai1/data/race/
   folder: RACE

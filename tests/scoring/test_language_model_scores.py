@@ -77,9 +77,9 @@ def test_the_rules_build_the_papers_prompts():
         ("a film . very", f" {w}") for w in ("negative", "positive")
     ]
     assert options_of(ZeroShot(rule="answer"), Example(("Doc.", "Why?"), ("So.",))) == [("Doc. Why?", " So.")]
-    winograd = Example(("When it rained, the kit hit A pit as it fell.", "it"), ("The kit", "A pit"))
+    winograd = Example(("The kit hit a pit as it fell and it broke.", "it"), ("The kit", "A pit"))
     assert options_of(ZeroShot(rule="pronoun"), winograd) == [
-        (f"When it rained, the kit hit A pit as {name}", " fell.") for name in ("the kit", "a pit")
+        (f"The kit hit a pit as {name}", " fell and it broke.") for name in ("the kit", "a pit")
     ]
 
 

@@ -43,10 +43,10 @@ def write_commands(**commands):
 
 
 def assert_close_runs(first, second):
-    for one, other in zip(*(read_lines(f"{run}/metrics.jsonl") for run in (first, second)), strict=True):
+    for one, other in zip(*(read_lines(f"{out}/metrics.jsonl") for out in (first, second)), strict=True):
         assert (one["lr"], one["tokens"]) == (other["lr"], other["tokens"])
         assert one["loss"] == pytest.approx(other["loss"], abs=1e-4)
-    torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in (first, second)), atol=2e-4, rtol=0)
+    torch.testing.assert_close(*(load_file(f"{out}/model.safetensors") for out in (first, second)), atol=2e-4, rtol=0)
 
 
 def test_two_processes_equal_one(corpus, pretrained, monkeypatch):

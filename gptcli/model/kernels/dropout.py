@@ -1,4 +1,4 @@
-"""Dropout cut from bulk random bits. On a CPU, `F.dropout` spends longer drawing numbers than a layer spends multiplying.
+"""Dropout cut from bulk random bits. On a CPU, `F.dropout` costs more than the matrix products around it.
 
 One byte decides each element, so the rate is the nearest multiple of 1/256, within 0.002 of the one asked for.
 The scale matches the rate in effect, which keeps the mean unchanged.

@@ -46,7 +46,7 @@ def build_report(plan: Plan, since: float) -> Report:
             listed = ", ".join(
                 f"{t.display_name} {100 * (t.zero_shot.ceiling or 0):.1f}" for t in ceilings if t.zero_shot
             )
-            notes.append(f"In the figure, 0 is chance and 1 is the best single model before the paper: {listed}.")
+            notes.append(f"In the figure, 0 is chance and 1 is the best score before the paper: {listed}.")
         commands = list(dict.fromkeys(score.command for score in scores if score.command))
         grid = claims_grid(claims) if claims else None
         sections.append(

@@ -74,7 +74,7 @@ def _draw_updates(figure: Any, scores: StudyScores) -> None:
         face = "black" if line == "-" else "white"
         axes.plot([], [], line, color="black", marker=marker, markersize=4, mfc=face, label=variant.display_name)
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
-    axes.set(xscale="log", xlabel="Pretraining updates", ylabel="Relative score (0: chance, 1: best of 2018)")
+    axes.set(xscale="log", xlabel="Pretraining updates", ylabel="Relative score (0: chance, 1: best earlier)")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(loc="outside right center", handlelength=3)

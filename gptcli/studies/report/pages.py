@@ -25,7 +25,8 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "λ": r"$\lambda$",
 }
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 78rem; margin: 2rem auto; padding: 0 1.5rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff }
+body { max-width: 78rem; margin: 2rem auto; padding: 0 1.5rem }
 h2 { margin-top: 2.5rem; font-size: 1.2rem }
 p, ul { max-width: 56rem }
 .table { overflow-x: auto; margin: 1rem 0 }
@@ -117,9 +118,8 @@ def as_html(report: Report, figures: Figures) -> str:
     for section in report.sections:
         blocks.append(f"<h2>{escape(section.title)}</h2>")
         if figure := figures.get(section.scores.study.name):
-            blocks.append(
-                f'<img alt="{escape(section.title)}" src="data:image/png;base64,{base64.b64encode(figure[1]).decode()}">'
-            )
+            picture = base64.b64encode(figure[1]).decode()
+            blocks.append(f'<img alt="{escape(section.title)}" src="data:image/png;base64,{picture}">')
         blocks += [*map(table, filter(None, [section.scores.wide(), section.claims])), items(section.notes)]
         if commands := escape("\n".join(section.commands)):
             blocks.append(f"<details><summary>The command of each cell</summary><pre>{commands}</pre></details>")
