@@ -18,7 +18,7 @@ install: .venv/installed
 demo: export GPTCLI_CACHE := runs/demo/cache
 demo: export MPLCONFIGDIR := runs/demo/cache/matplotlib
 demo: install
-	$(GPTCLI) pretrain --preset tiny --steps 800 --out runs/demo/pretrain
+	$(GPTCLI) pretrain --preset tiny --steps 700 --out runs/demo/pretrain
 	$(GPTCLI) finetune --task docstrings --model runs/demo/pretrain --out runs/demo/docstrings
 	$(GPTCLI) ablate --scale demo --model runs/demo/pretrain --out runs/demo/ablate
 

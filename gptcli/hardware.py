@@ -37,7 +37,9 @@ class Hardware:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             if self.device.type == "mps":
                 raise UsageError("Several processes cannot share an MPS device. Use one, or add --device cpu.")
-            accelerator = self.accelerator()
+            backend = "gloo" if self.device.type == "cpu" else "nccl"
+            group = InitProcessGroupKwargs(backend=backend, timeout=timedelta(minutes=30))
+            accelerator = self.accelerator(kwargs_handlers=[group])
             _patient_group()  # made now, while no process is busy
             self.rank, self.processes = accelerator.process_index, accelerator.num_processes
             self.device = torch.device("cpu") if self.device.type == "cpu" else accelerator.device
@@ -57,8 +59,7 @@ class Hardware:
     def accelerator(self, **options: Any) -> Accelerator:
         """Accelerate's state lasts for the process, so precision, which differs between runs, is kept out of it."""
         on_cpu = PartialState().device.type == "cpu" if PartialState._shared_state else self.device.type == "cpu"
-        patience = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=timedelta(minutes=30))
-        return Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[patience], **options)
+        return Accelerator(cpu=on_cpu, mixed_precision="no", **options)
 
     def place(self, model: Model) -> Model:
         return model.to(self.device)

@@ -51,6 +51,7 @@ class Score(Result):
     paper: Metrics = {}  # on the paper's test set
     truncated: int = 0
     predicts_one_class: bool = False
+    chosen_on_dev: bool = False  # this is a dev score of weights that were picked by their dev score
     classes: list[ClassScore] = []
     confusion: list[list[int]] = []  # rows are true classes and columns predicted ones, in the order of `classes`
     submission: list[str] = []  # the files written
@@ -128,6 +129,7 @@ class CellScore(Result):
     split_examples: int | None = None
     train_examples: int | None = None
     predicts_one_class: bool = False
+    chosen_on_dev: bool = False
     reason: str | None = None
     command: str | None = None
     folder: str | None = None
@@ -152,6 +154,12 @@ class AblateResult(Result):
     cells: list[CellScore]
     claims: list[ClaimResult]
     estimated_seconds: float | None = None  # for what is left to run; only in a dry run
+
+
+def mean_of_all(values: list[float | None]) -> float | None:
+    """A mean is undefined if any of its parts is."""
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if len(known) == len(values) else None
 
 
 def metric_scale(name: str) -> int:

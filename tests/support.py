@@ -46,9 +46,7 @@ def task_rows(kind, count, seed=0):
         a, b = rng.random() < 0.5, rng.random() < 0.5
         first, second = sentence(rng, a), sentence(rng, b)
         if kind == "classification":
-            rows.append(
-                {"text": f"{rng.choice(THINGS)}, {rng.choice(THINGS)}: {first}", "label": "Good" if a else "Bad"}
-            )
+            rows.append({"text": f"{first} {sentence(rng, a)}", "label": "Good" if a else "Bad"})
         elif kind == "entailment":  # the order matters
             rows.append({"premise": first, "hypothesis": second, "label": "no" if not a else "yes" if b else "maybe"})
         elif kind == "similarity":

@@ -87,7 +87,7 @@ def command(
         for score in (result, *result.other_splits):
             show(*score_report(score))
         if result.best_epoch:
-            show(f"Epoch {result.best_epoch} was chosen on dev, which flatters the dev score.")
+            show(f"The weights are those of epoch {result.best_epoch}.")
         if train:
             show(*class_report(result))
         show(f"\nSaved in {result.out}.")

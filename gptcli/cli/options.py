@@ -10,7 +10,7 @@ from gptcli.errors import UsageError
 _TRAINING, _RUNNING, _COLUMNS = "Training", "Running", "Your own file"
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. The same command resumes it.")]
-Overwrite = Annotated[bool, Option("--overwrite", metavar="", help="Replace what is in --out.")]
+Overwrite = Annotated[bool, Option("--overwrite", metavar="", help="Replace a different or finished result.")]
 Data = Annotated[
     Path | None,
     Option(metavar="DIR", help="The task's folder, or one above it. Default: GPTCLI_DATA, ./data, the Hub."),

@@ -51,6 +51,8 @@ def score_report(score: Score) -> list[RenderableType]:
         items += [f"{score.task} ({describe_split(score)}) has no labels, so there is no score."]
     if score.truncated:
         items += [f"{score.truncated:,} of these examples were truncated."]
+    if score.chosen_on_dev:
+        items += ["The epoch was chosen on dev, which flatters this score."]
     if score.predicts_one_class:
         items += [literal("The model gives the same answer to every example.", "yellow")]
     return items + [f"Predictions: {path}" for path in score.submission]

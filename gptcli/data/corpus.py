@@ -12,7 +12,7 @@ from pathlib import Path
 from gptcli import hub
 from gptcli.data import builtin_text
 from gptcli.data.encoding import is_binary, open_text
-from gptcli.data.tables import cell_text, open_table
+from gptcli.data.tables import cell_text, fold, open_table
 from gptcli.data.unwrap import unwrap, wrap_width
 from gptcli.errors import UsageError
 from gptcli.files import file_fingerprint, fingerprint
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _READER_VERSION = 1  # raise it when the same files would give other text, so that caches are rebuilt
 _BLOCK_CHARS = 32_768
+_LARGEST_METADATA_BYTES = 20_000_000
 _TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
 _TEXT_COLUMNS = ("text", "content", "document", "body", "article", "sentence")
 _OUTPUT_MARKERS = {"run.json", "study.json", "model.safetensors"}
@@ -76,7 +77,7 @@ def find_corpus(sources: Sequence[str | Path], *, text_column: str | None = None
     for source in map(str, sources):
         path = Path(source)
         if path.is_dir():
-            files += _files_in(path)
+            files += _files_in(path, text_column)
         elif path.is_file():
             if _is_unreadable(path):
                 raise UsageError(f"{source} is a binary file. A corpus is text, JSON Lines, Parquet, or gzip of those.")
@@ -114,24 +115,35 @@ def _fingerprints(files: list[str]) -> list[str]:
         return list(chain.from_iterable(pool.map(lambda group: [file_fingerprint(Path(f)) for f in group], groups)))
 
 
-def _files_in(folder: Path) -> list[str]:
-    found, binary, visited = list[str](), list[str](), set[str]()
+def _files_in(folder: Path, text_column: str | None) -> list[str]:
+    found, left_out, visited = list[str](), list[str](), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if _OUTPUT_MARKERS.intersection(names) or (real := os.path.realpath(parent)) in visited:
+            left_out.append(parent)
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
             if path.is_file() and path.stat().st_size:
-                (binary if _is_unreadable(path) else found).append(str(path))
-    if binary:
-        log.warning(f"Left out {len(binary):,} binary file(s) in {folder}, such as {binary[0]}.")
+                (left_out if _is_unreadable(path) or _is_metadata(path, text_column) else found).append(str(path))
+    kinds = "binary files, runs, and tables with no text field (--set text_column=NAME)"
     if not found:
-        raise UsageError(
-            f"The folder {folder} has no text to read. Empty, hidden and binary files and runs are left out."
-        )
+        raise UsageError(f"The folder {folder} has no text to read, leaving out {kinds}.")
+    if left_out:
+        log.warning(f"Left out {len(left_out):,} entries of {folder}, such as {left_out[0]}: {kinds}.")
     return found
+
+
+def _is_metadata(path: Path, text_column: str | None) -> bool:
+    """Tell whether a small table has no text, as an index beside a folder's books has none."""
+    if not _is_table(path) or path.stat().st_size > _LARGEST_METADATA_BYTES:
+        return False
+    try:
+        columns = open_table(path, expect=[text_column or "text"]).columns
+    except UsageError:
+        return path.suffix.lower() == ".json"  # JSON of some other shape; damage to any other table is an error
+    return _find_text_column(columns, text_column) is None
 
 
 def _is_table(path: Path) -> bool:
@@ -157,17 +169,19 @@ def _load_dataset(source: str) -> hub.Dataset:
         ) from error
 
 
+def _find_text_column(columns: list[str], asked: str | None) -> str | None:
+    by_name = {fold(column): column for column in columns}
+    only = columns[0] if len(columns) == 1 and not asked else None
+    return next((by_name[name] for name in ([fold(asked)] if asked else _TEXT_COLUMNS) if name in by_name), only)
+
+
 def _text_column(columns: list[str], asked: str | None, source: str) -> str:
-    by_name = {column.strip().casefold(): column for column in columns}
-    for name in [asked.strip().casefold()] if asked else _TEXT_COLUMNS:
-        if name in by_name:
-            return by_name[name]
-    if len(columns) == 1 and not asked:
-        return columns[0]
-    raise UsageError(
-        f'{source} has no field named "{asked or "text"}". Its fields are: {", ".join(columns)}. '
-        "Name the one to read: --set text_column=NAME"
-    )
+    if (column := _find_text_column(columns, asked)) is None:
+        raise UsageError(
+            f'{source} has no field named "{asked or "text"}". Its fields are: {", ".join(columns)}. '
+            "Name the one to read: --set text_column=NAME"
+        )
+    return column
 
 
 def _blocks_of_file(path: Path) -> Iterator[str]:

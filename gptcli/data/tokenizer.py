@@ -16,6 +16,9 @@ from gptcli.files import fingerprint
 END_OF_TEXT = "<|endoftext|>"
 START, DELIMITER, EXTRACT = TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
 
+# Shows the rules for case, accents, spaces, digits and punctuation at work.
+_PROBE = "The CAFÉ's owner didn't pay  $1,250.50 — “why…?” \n\n\tE.g. well-known 東京 x_y@z.com "
+
 
 class Tokenizer:
     def __init__(self, definition: str, end_of_text: str | None) -> None:
@@ -124,11 +127,10 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of what decides the ids, and not of how a library version happens to write the file."""
-        parts = json.loads(self._backend.to_str())
-        added = sorted((token["id"], token["content"]) for token in parts["added_tokens"])
-        model = [parts["model"].get(key) for key in ("vocab", "merges")]
-        return fingerprint([parts["normalizer"], parts["pre_tokenizer"], model, added, self.end_of_text])
+        """A hash of what decides the ids. Runs store it, so it must not depend on how a library writes its rules."""
+        merges = json.loads(self._backend.to_str())["model"].get("merges", [])
+        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+        return fingerprint([self._backend.get_vocab(), pairs, self.encode([_PROBE]), self.end_of_text])
 
 
 def well_formed(text: str) -> str:

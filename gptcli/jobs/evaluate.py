@@ -64,6 +64,8 @@ def evaluate(
     score = score_predictions(scored_task, found, values, predictions.truncated)
     if file is not None:
         return score.model_copy(update={"paper": {}})
+    if stored.run and stored.run["result"]["chosen_on_dev"] and found.name.startswith("dev"):
+        score = score.model_copy(update={"chosen_on_dev": scored_task.name == own.name})
     if found.is_labelled and not (scored_task.submission and found.name in scored_task.submission.files):
         return score
     folder = Path(out) if out else stored.folder / "submission"

@@ -11,12 +11,19 @@ from gptcli import hub
 from gptcli.errors import UsageError
 from gptcli.files import write_json
 from gptcli.jobs.model_card import export_card
-from gptcli.jobs.models import StoredModel, find_model, refuse_writing_over, special_token_ids
+from gptcli.jobs.models import StoredModel, find_model, generation_config, refuse_writing_over, special_token_ids
 from gptcli.model import stock
 from gptcli.results import ExportResult
 
 log = logging.getLogger(__name__)
-_FILES = ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "README.md")
+_FILES = (
+    "model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "README.md",
+)
 
 
 def export(
@@ -49,6 +56,7 @@ def export(
         folder = Path(scratch)
         save_file(stock.weights_to_stock(weights, config), folder / "model.safetensors", {"format": "pt"})
         write_json(folder / "config.json", stock_config)
+        generation_config(loaded.config).save_pretrained(folder)
         max_length = stored.max_length if with_head else config.n_positions
         stored.tokenizer.save(folder, max_length, for_task=with_head, strip=with_head)
         (folder / "README.md").write_text(export_card(config, stored.run, push_to_hub or out.name), encoding="utf-8")

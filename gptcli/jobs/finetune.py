@@ -212,7 +212,7 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
         score_predictions(task, s, p.values, p.truncated) for s, p in zip(plan.scored, predictions, strict=True)
     )
     result = FinetuneResult(
-        **dict(dev),
+        **dict(dev) | {"chosen_on_dev": state.best_step is not None},
         out=str(run.folder.path),
         model=plan.start.name,
         steps=state.step,

@@ -13,7 +13,6 @@ from gptcli.errors import UsageError
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import find_model
 from gptcli.model import GptcliForCausalLM
-from gptcli.model.kernels.casts import output_table, weights_unchanged
 from gptcli.records import Record, validate
 from gptcli.results import GenerateResult
 
@@ -76,15 +75,16 @@ def sample(
     context, end = model.config.n_positions, tokenizer.end_of_text_id
     ids = list(prompt) or [end or 0]
     known, first, cache = len(ids), max(len(ids) - context, 0), None
-    with weights_unchanged(hardware.device), hardware.autocast():
+    with hardware.autocast():
         for _ in range(sampling.max_new_tokens):
             if len(ids) - first > context:
                 first, cache = len(ids) - context // 2, None
             unseen = torch.tensor([ids[first:] if cache is None else ids[-1:]], device=hardware.device)
             output = model.transformer(unseen, cache=cache, use_cache=True)
             cache = output.cache
-            logits = output.last_hidden_state[:, -1] @ output_table(model.transformer.wte.weight)[: tokenizer.size].T
-            scores = filters(unseen, logits.float().cpu())  # type: ignore[arg-type]
+            with torch.autocast(hardware.device.type, enabled=False):  # in bf16, the likeliest tokens often tie
+                logits = output.last_hidden_state[:, -1].float() @ model.transformer.wte.weight[: tokenizer.size].T
+            scores = filters(unseen, logits.cpu())  # type: ignore[arg-type]
             token = int(
                 torch.multinomial(scores.softmax(-1), 1, generator=random) if sampling.temperature else scores.argmax()
             )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from gptcli import hub
@@ -176,6 +177,13 @@ def save_model(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path,
     if shows_progress:
         transformers_logging.enable_progress_bar()
     tokenizer.save(folder, max_length, for_task=model.config.task_format is not None)
+
+
+def generation_config(config: GptcliConfig) -> GenerationConfig:
+    generation = GenerationConfig.from_model_config(config)
+    if config.n_positions < 512:  # a pipeline asks for 256 new tokens by default, and fails past the context
+        generation.max_new_tokens = config.n_positions // 2
+    return generation
 
 
 def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]:

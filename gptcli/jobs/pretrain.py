@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
 
 from gptcli.data.corpus import Corpus, find_corpus
 from gptcli.data.text_batches import TextBatches
@@ -25,6 +24,7 @@ from gptcli.jobs.models import (
     StoredModel,
     find_model,
     find_tokenizer,
+    generation_config,
     refuse_writing_over,
     save_model,
     special_token_ids,
@@ -116,6 +116,10 @@ def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> P
     settings = plan.settings
     if plan.start:
         refuse_writing_over(plan.start, out)
+    folder = out.resolve()
+    is_inside_corpus = any(Path(source) in (folder, *folder.parents) for source in plan.sources)
+    if is_inside_corpus and any(folder in Path(file).resolve().parents for file in plan.corpus.files):
+        raise UsageError(f"--out {out} holds part of the corpus, and a run folder is never read as text. Use another.")
     shape = f"{settings.layers} layers" if settings.backbone == "transformer" else "LSTM"
     log.info(plan.start.describe() if plan.start else f"Model: new ({shape}, width {settings.width})")
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
@@ -237,7 +241,7 @@ def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausal
     else:
         model = GptcliForCausalLM(new_config(plan.settings, tokenizer.size))
     model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": plan.settings.finetune_lr})
-    model.generation_config = GenerationConfig.from_model_config(model.config)
+    model.generation_config = generation_config(model.config)
     return model
 
 

@@ -102,6 +102,12 @@ class GptcliModel(GptcliPreTrainedModel):
             x = self._run(block, x, partial(self._attend_flat, batch, masks))
         return self.ln_f(x)
 
+    def compile_blocks(self) -> None:
+        """Compile all but attention, which is already one kernel and whose blocks differ in every batch."""
+        self._attend_flat = torch.compiler.disable(self._attend_flat)  # type: ignore[method-assign]
+        for block in self.h:
+            block.compile()
+
     def _embed(self, embedded: Tensor, positions: Tensor | None) -> Tensor:
         x = embedded if self.wpe is None else embedded + self.wpe(positions)
         return dropout(x, self.config.dropout, self.training)

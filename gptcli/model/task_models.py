@@ -41,6 +41,8 @@ class TaskModel(GptcliPreTrainedModel):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
     ) -> SequenceClassifierOutput:
         """Score padded sequences, (B, L) or (B, K, L), that end with the extract token. The loss is L2 alone."""
+        if self.config.task_format in ("similarity", "multiple-choice") and input_ids.ndim != 3:
+            raise ValueError("This head reads both orders of a pair, or all answers: pass (batch, sequences, length).")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         input_ids, mask = input_ids.reshape(-1, input_ids.shape[-1]), mask.reshape(len(mask), -1, mask.shape[-1])
         hidden = self.transformer(input_ids, mask.flatten(0, 1)).last_hidden_state.unflatten(0, mask.shape[:2])

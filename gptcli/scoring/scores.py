@@ -8,7 +8,7 @@ import numpy as np
 
 from gptcli.data.splits import Split
 from gptcli.data.tasks import Task
-from gptcli.results import ClassScore, Metrics, Score
+from gptcli.results import ClassScore, Metrics, Score, mean_of_all
 
 
 def score_predictions(task: Task, split: Split, predictions: Sequence[float], truncated: int = 0) -> Score:
@@ -23,13 +23,19 @@ def score_predictions(task: Task, split: Split, predictions: Sequence[float], tr
     details = {
         "metrics": _metrics(task, split, predictions, truth),
         "baseline": _metrics(task, split, [commonest] * len(truth), truth),
-        "paper": task.paper,
+        "paper": _paper_scores(task, split),
         "truncated": truncated,
         "predicts_one_class": len(set(predictions)) == 1 and len(predictions) > 1,
         "classes": [_class_score(label, number, confusion) for number, label in enumerate(task.labels)],
         "confusion": confusion.tolist(),
     }
     return Score.model_validate(known | details)
+
+
+def _paper_scores(task: Task, split: Split) -> dict[str, float]:
+    """A split that is one part, such as test_middle, stands beside the paper's score for that part."""
+    suffix = next((f"_{part}" for part in task.parts if split.name.endswith(f"_{part}")), "")
+    return {name.removesuffix(suffix): value for name, value in task.paper.items() if name.endswith(suffix)}
 
 
 def _metrics(task: Task, split: Split, predictions: Sequence[float], truth: list[float]) -> Metrics:
@@ -40,14 +46,10 @@ def _metrics(task: Task, split: Split, predictions: Sequence[float], truth: list
         if rows := [number for number, example in enumerate(split.examples) if example.part == part]:
             by_part[part] = compute(task.metrics, [predictions[row] for row in rows], [truth[row] for row in rows])
     if by_part and task.whole == "mean":
-        whole = {name: _mean([values[name] for values in by_part.values()]) for name in task.metrics}
+        whole = {name: mean_of_all([values[name] for values in by_part.values()]) for name in task.metrics}
     else:
         whole = compute(task.metrics, predictions, truth)
     return whole | {f"{name}_{part}": value for part, values in by_part.items() for name, value in values.items()}
-
-
-def _mean(values: list[float | None]) -> float | None:
-    return None if None in values else sum(cast(list[float], values)) / len(values)
 
 
 def _class_score(label: str, number: int, confusion: np.ndarray) -> ClassScore:

@@ -108,7 +108,10 @@ def run_studies(plan: Plan, dry_run: bool) -> Outcome:
     def report_now_and_then() -> None:
         nonlocal reported
         if time.time() - reported > _REPORT_EVERY_SECONDS:
-            write_report(plan, began)
+            try:
+                write_report(plan, began)
+            except OSError as error:  # such as report.csv being open in a spreadsheet
+                log.warning(f"The report cannot be brought up to date just now: {error}")
             reported = time.time()
 
     report_now_and_then()

@@ -52,8 +52,6 @@ class Estimator:
 
     def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
         settings = work.plan.settings
-        if settings.minutes and not (settings.steps or settings.epochs):
-            return Cost(0, 60 * settings.minutes)
         by_epochs = (settings.epochs or 0) * work.plan.corpus.size_bytes / _CHARS_PER_TOKEN
         tokens = (settings.steps or 0) * settings.batch_size * settings.context or by_epochs
         return self._cost(3 * tokens * forward_flops(config, settings.context, True), config)

@@ -30,6 +30,7 @@ class Variant(Record):
     settings: dict[str, Any] = {}
     pretraining: dict[str, Any] = {}
     paper: Literal["tasks"] | dict[str, float] = {}  # "tasks": the scores in the tasks' own recipes
+    paper_average: float | None = None  # as published, which rounding sets apart from the mean of those scores
 
     @property
     def display_name(self) -> str:
@@ -82,7 +83,7 @@ class Study(Recipe):
             chosen = dict(zip(self.vary, combination, strict=True))
             label = [f"{key}={value}" for key, value in chosen.items()]
             name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
-            renamed = {"name": name, "title": "", "paper": {}} if chosen else {}
+            renamed = {"name": name, "title": "", "paper": {}, "paper_average": None} if chosen else {}
             variants.append(variant.model_copy(update=renamed | {"settings": variant.settings | chosen}))
         names = {"first": variants[0].name, "last": variants[-1].name} | {
             variant.name: variant.name for variant in variants

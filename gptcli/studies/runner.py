@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from gptcli.errors import RunError, UsageError
 from gptcli.studies.plan import Plan
@@ -20,7 +21,10 @@ def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
         (f"Pretraining ({work.plan.settings.backbone})", work) for work in plan.sources.pretrainings.values()
     ]
     titled += [(str(cell), cell.work) for cell in cells]
-    unique = {work.folder: (title, work) for title, work in titled if work}
+    unique: dict[Path, tuple[str, Work]] = {}
+    for title, work in titled:
+        if work:
+            unique.setdefault(work.folder, (title, work))
     return [(title, work) for title, work in unique.values() if work.result() is None and not work.failure(since)]
 
 

@@ -97,6 +97,8 @@ class WeightSources:
         if corpus is None:
             return Weights(lack=f"needs {need}, which {model and model.name} cannot give: add --corpus")
         settings = merge_layers(self._like_the_model(), changes, self.overrides, {"save_weights": True})
+        if settings.get("minutes"):
+            raise UsageError("A study gives its models equal token budgets, so their length is in steps, not minutes.")
         if snapshots and not int(settings.get("snapshots", 0)):
             raise UsageError("A zero-shot study needs snapshots, and the scale or --set has turned them off.")
         try:

@@ -14,7 +14,7 @@ from gptcli.hardware import Hardware
 from gptcli.jobs.finetune import FinetunePlan, run_finetuning
 from gptcli.jobs.models import StoredModel
 from gptcli.jobs.pretrain import PretrainPlan, run_pretraining
-from gptcli.records import plain_name
+from gptcli.records import Record, plain_name
 from gptcli.scoring.zero_shot import ZeroShotScorer
 from gptcli.training.run_folder import RunFolder, read_run
 
@@ -22,9 +22,13 @@ _FAILURE = "failure.json"
 
 
 class Work:
-    def __init__(self, parent: Path, name: str, identity: dict[str, Any], command: list[object]) -> None:
+    def __init__(
+        self, parent: Path, name: str, identity: dict[str, Any], command: list[object], settings: Record | None = None
+    ) -> None:
         self.identity, self.command = identity, shlex.join(map(str, command))
-        self.folder = parent / f"{plain_name(name)}-{fingerprint(identity)}"
+        # Defaults are left out, so that a setting added by a later version renames no run.
+        changed = {"settings": settings.model_dump(exclude_defaults=True)} if settings else {}
+        self.folder = parent / f"{plain_name(name)}-{fingerprint(identity | changed)}"
         self._result: dict[str, Any] | None = None
 
     def run(self) -> None:
@@ -55,7 +59,7 @@ class Work:
 
 class Pretraining(Work):
     def __init__(self, out: Path, plan: PretrainPlan) -> None:
-        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, [])
+        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, [], plan.settings)
         self.plan = plan
 
     def run(self) -> None:
@@ -64,7 +68,7 @@ class Pretraining(Work):
 
 class Finetuning(Work):
     def __init__(self, out: Path, plan: FinetunePlan, command: list[object]) -> None:
-        super().__init__(out / "cells", plan.task.name, plan.identity, command)
+        super().__init__(out / "cells", plan.task.name, plan.identity, command, plan.settings)
         self.plan = plan
         self.command += f" --out {shlex.quote(str(Path('runs', self.folder.name)))}"
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from gptcli.errors import RunError
+from gptcli.errors import RunError, UsageError
 from gptcli.files import file_fingerprint, fingerprint, flush_to_disk, read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -103,6 +103,8 @@ def read_checkpoint(path: Path) -> tuple[TrainingState, dict[str, Tensors]]:
 def _is_intact(path: Path) -> bool:
     try:
         content = read_json(path / "state.json")
+        if content["format_version"] > CHECKPOINT_FORMAT_VERSION:
+            raise UsageError(f"The checkpoint {path} needs a newer gptcli.")
         if content.pop("checksum") != fingerprint(content):
             return False
         return all(

@@ -106,10 +106,12 @@ class Gradients:
 
     def _shrink(self, step: int, failed_tokens: int) -> None:
         if failed_tokens > self.share.micro_batch_tokens or failed_tokens < 2:  # it was one example, going alone
-            way_out = "" if self.model.is_gradient_checkpointing else "Add --gradient-checkpointing, or "
+            way_out = (
+                "a device with more memory" if self.model.is_gradient_checkpointing else "--gradient-checkpointing"
+            )
             raise RunError(
                 f"Out of memory at step {step + 1}, on a single example of {failed_tokens:,} tokens. "
-                f"{way_out}{'l' if way_out else 'L'}ower context or max_length. The run can be resumed."
+                f"Resume with {way_out}, or start a new run with a lower context or max_length."
             )
         self.share = replace(self.share, micro_batch_tokens=failed_tokens // 2)
         log.warning(f"Out of memory: redoing step {step + 1} in micro-batches of {failed_tokens // 2:,} tokens.")

@@ -41,8 +41,7 @@ class Run:
         if self.execution.gradient_checkpointing:
             model.transformer.gradient_checkpointing = True
         if self.execution.compile:
-            for block in model.transformer.h:
-                block.compile()
+            model.transformer.compile_blocks()
         budget, threads = self._budget(model), self._setting("threads") or torch.get_num_threads()
         torch.set_num_threads(threads)
         gradients = Gradients(model, source, hardware, settings.seed, budget)

@@ -36,6 +36,7 @@ _OWN_FILES = (
     "checkpoints/snapshot-[0-9]*",
     "checkpoints/partial",
     "trackers",
+    "submission/*.tsv",
 )
 
 
@@ -76,12 +77,15 @@ class RunFolder:
             raise UsageError(
                 f"{path} is not a run folder, and a run would replace its {foreign[0].name}. Use another --out."
             )
-        if earlier is not None and not overwrite and (changes := _differences(earlier, identity)):
+        changes = _differences(earlier, identity) if earlier else []
+        if changes and not overwrite:
             raise UsageError(
                 f"{path} holds a different run: {'; '.join(changes)}. "
                 "Use another --out, or replace it with --overwrite."
             )
-        self.record: dict[str, Any] = {} if earlier is None or overwrite else earlier
+        # The same command must resume a stopped run even if it has --overwrite, as a requeued job's does.
+        starts_anew = earlier is None or changes or (overwrite and earlier["status"] == "finished")
+        self.record: dict[str, Any] = {} if earlier is None or starts_anew else earlier
 
     @property
     def result(self) -> dict[str, Any] | None:

@@ -17,4 +17,4 @@ settings:
   muon_lr: 4.0e-3
   warmup: 0.02
   dropout: 0.1  # the built-in text is seen several times
-  finetune_lr: 5.0e-4
+  finetune_lr: 1.0e-3

@@ -9,6 +9,6 @@ settings:
   vocab_size: 2048
   batch_size: 16
   steps: 2000
-  lr: 2.0e-3
+  lr: 4.0e-3
   warmup: 0.2
-  finetune_lr: 5.0e-4
+  finetune_lr: 1.0e-3

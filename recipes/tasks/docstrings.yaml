@@ -6,7 +6,8 @@ description: Which Python package is a paragraph from? Built in, for the demo, a
 format: classification
 labels: [asyncio, email, http, importlib, logging, unittest]
 metrics: [accuracy]
-settings: {epochs: 10, batch_size: 8, warmup: 0.1}  # there are only 20 paragraphs from each package
+# Long enough for a model without pretraining to fit the 20 paragraphs of each package, too.
+settings: {epochs: 15, batch_size: 8, warmup: 0.1}
 zero_shot: {rule: next-word, prompt: See the, words: [event, message, server, module, log, test]}
 files:
   reader: python-docstrings

@@ -55,6 +55,8 @@ def test_version_and_completion():
         (["pretrain", "--steps", 0], "steps"),
         (["pretrain", "--device", "tpu"], 'no device "tpu"'),
         (["pretrain", "short.txt", "--out", "short.txt"], "Cannot use short.txt as a folder"),
+        (["pretrain", ".", "--out", "."], "holds part of the corpus"),
+        (["ablate", "--scale", "demo", "--set", "pretraining.minutes=1"], "not minutes"),
         (["pretrain", "short.txt", "--tracker", "tensorbord"], 'Did you mean "tensorboard"'),
         (["finetune"], "either --task"),
         (["finetune", "--task", "rtee"], 'Did you mean "rte"'),
@@ -107,7 +109,7 @@ def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
 
 
 def test_a_legacy_console_gets_plain_output_with_no_library_chatter(corpus):
-    words = ["-m", "gptcli", "pretrain", corpus, *MICRO, "--steps", 1, "--out", "模型"]
+    words = ["-m", "gptcli", "pretrain", corpus, *MICRO, "--steps", 1, "--out", "模型", "--tracker", "tensorboard"]
     done = run_python(*words, env={"PYTHONIOENCODING": "cp1252", "GPTCLI_CACHE": None, "HF_HOME": "home"})
     assert done.returncode == 0 and r"\u6a21\u578b" in done.stdout and "\x1b" not in done.stdout + done.stderr
     assert [line.split()[0] for line in done.stderr.splitlines()] == [

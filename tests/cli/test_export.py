@@ -48,6 +48,7 @@ def test_an_export_gives_the_same_logits_in_stock_classes_and_comes_back_unchang
     )
     torch.testing.assert_close(theirs(ids).logits, ours.language_model()(ids).logits, atol=1e-5, rtol=0)
     torch.testing.assert_close(find_model("stock").weights(), ours.weights(), atol=0, rtol=0)
+    assert hf.pipeline("text-generation", model="stock")("the", do_sample=False)[0]["generated_text"] != "the"
     assert "--overwrite" in error_of("export", model, "--out", "stock")
 
 
@@ -72,7 +73,7 @@ def test_an_export_loads_without_gptcli(classifier):
     run("export", classifier, "--out", "stock")
     code = (
         "import sys; sys.modules['gptcli'] = None; from transformers import pipeline;"
-        "print(pipeline('text-classification', model='stock')('cat, dog: the cat is kind.')[0]['label'])"
+        "print(pipeline('text-classification', model='stock')('the dog is good. the cat is kind.')[0]['label'])"
     )
     assert run_python("-c", code).stdout == "Good\n"
 
@@ -122,11 +123,5 @@ def test_push_to_hub_uploads_the_export_and_its_card_and_nothing_else(pretrained
         server.shutdown()
     assert done.returncode == 0 and "Uploaded to" in done.stdout, done.stderr
     assert server.created.get("private") or server.created.get("visibility") == "private"
-    assert set(server.files) == {
-        "config.json",
-        "model.safetensors",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "README.md",
-    }
+    assert set(server.files) == {path.name for path in Path("stock").iterdir()} - {"private.txt"}
     assert server.files["model.safetensors"] == weights_of("stock") and b"someone/model" in server.files["README.md"]

@@ -36,7 +36,7 @@ def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, publis
         "gptcli eval runs/rte",
     ):
         assert words in second.stdout
-    assert json.loads(Path("runs/rte/run.json").read_text())["settings"]["lr"] == 5e-4  # the preset's own rate
+    assert json.loads(Path("runs/rte/run.json").read_text())["settings"]["lr"] == 1e-3  # the preset's own rate
     monkeypatch.delenv("GPTCLI_DATA")
     assert run_json("eval", "runs/rte").items() <= run_json("finetune", "--task", "rte", "--data", published).items()
 

@@ -136,4 +136,5 @@ def test_keep_best_keeps_the_best_epoch_and_says_so(pretrained):
     assert "chosen on dev" in run(*command).stdout
     by_epoch = [entry["dev_accuracy"] for entry in read_lines("runs/train/metrics.jsonl") if "dev_accuracy" in entry]
     assert len(by_epoch) == 12 and by_epoch[-1] < max(by_epoch) == run_json("eval", "runs/train")["metrics"]["accuracy"]
+    assert "chosen on dev" in run("eval", "runs/train").stdout
     assert run_json(*command)["best_epoch"] == 1 + by_epoch.index(max(by_epoch))

@@ -79,6 +79,7 @@ def test_every_kind_of_source_can_be_mixed():
     Path("folder/inner/a.txt").write_text("one")
     Path("folder/b.txt.gz").write_bytes(gzip.compress(b"two"))
     Path("folder/picture.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0" * 9)
+    Path("folder/metadata.csv").write_text("title,year\nA Book,1901\n")
     Path("folder/run").mkdir()
     Path("folder/run/run.json").write_text("{}")
     Path("folder/run/README.md").write_text("not corpus")

@@ -1,6 +1,7 @@
 """The flat, prefix-sharing, chunked loss against a plain padded one, written here from the paper's formulas."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -164,6 +165,8 @@ def test_swapping_a_similarity_pair_changes_no_score_even_when_it_is_cut():
     model, examples, _ = task_of("similarity")
     predictor = Predictor(model, TOKENIZER, 30, Hardware("cpu", "bf16"))
     found = predictor(examples)
+    with pytest.raises(ValueError, match="both orders"):
+        model(torch.arange(5)[None])
     assert found.truncated and found == predictor([Example(example.texts[::-1]) for example in examples])
 
 
@@ -198,3 +201,13 @@ def test_low_precision_gradients_point_the_same_way(precision, device):
     with gradients.attached():
         gradients.compute(0, loss_scale=64.0)
     assert (gradients.values.cpu() / 64 - expected).norm() < 0.05 * expected.norm()
+
+
+def test_compiled_blocks_give_the_same_update(monkeypatch):
+    # The default backend needs a C++ compiler and a minute. This one traces the same graphs.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    model, examples, inputs = task_of("multiple-choice")
+    _, loss = plain_scores_and_loss(model, examples, inputs, 0.5)
+    gradient = gradient_of(loss, model)
+    model.transformer.compile_blocks()
+    assert_same_update(model, batches_of(model, examples, inputs, 7, 0.5), 300, loss, gradient)

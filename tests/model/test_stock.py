@@ -150,7 +150,7 @@ def test_a_run_folder_works_with_auto_classes_pipeline_and_trainer(pretrained, c
     model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(pretrained), hf.AutoTokenizer.from_pretrained(pretrained)
     inputs = tokenizer("the dog is kind. the mill was very grim.", return_tensors="pt")
     assert torch.equal(model(**inputs).logits, find_model(pretrained).language_model()(**inputs).logits)
-    (written,) = hf.pipeline("text-generation", model=str(pretrained))("the cat", max_new_tokens=5, do_sample=False)
+    (written,) = hf.pipeline("text-generation", model=str(pretrained))("the cat", do_sample=False)
     assert written["generated_text"].startswith("the cat ")
 
     rows = [{"input_ids": inputs.input_ids[0], "labels": inputs.input_ids[0]}] * 8
@@ -163,7 +163,9 @@ def test_a_run_folder_works_with_auto_classes_pipeline_and_trainer(pretrained, c
     assert trainer.evaluate(rows)["eval_loss"] < before
 
     classify = hf.pipeline("text-classification", model=str(classifier))
-    assert [a["label"] for a in classify(["cat, dog: the cat is kind.", "cat, dog: the cat was grim."])] == [
+    assert [
+        a["label"] for a in classify(["the dog is good. the cat is kind.", "the dog was bad. the cat was grim."])
+    ] == [
         "Good",
         "Bad",
     ]

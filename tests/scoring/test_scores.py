@@ -64,3 +64,8 @@ def test_scoring_splits_a_batch_that_runs_out_of_memory():
     assert within(2) == [0, 1, 2, 3, 4]
     with pytest.raises(RunError, match="max_length"):
         within(0)
+
+
+def test_a_part_stands_beside_the_papers_score_for_that_part():
+    split = Split("test_middle", [Example(("",), label=0)], 1)
+    assert score_predictions(find_task("race"), split, [0]).paper == {"accuracy": 0.629}

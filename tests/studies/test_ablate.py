@@ -65,7 +65,16 @@ def test_all_fills_every_cell_and_draws_both_figures(ablate):
     page = Path("out/report.html").read_text()
     assert page.count("data:image/png") == 2 and "http" not in page
     for text in (page, output.stdout, Path("out/report.md").read_text(), Path("out/report.tex").read_text()):
-        for words in ("Majority", "Subsets", "Pretraining helps", "not resolved", "same answer", "45.4", "18.9"):
+        for words in (
+            "Majority",
+            "Subsets",
+            "Pretraining helps",
+            "not resolved",
+            "same answer",
+            "45.4",
+            "18.9",
+            "74.7",
+        ):
             assert words in text
     assert len(read_rows("out/report.csv")) == sum(len(cell["metrics"]) for cell in cells)
 

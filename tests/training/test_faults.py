@@ -240,3 +240,19 @@ def test_a_resume_from_other_starting_weights_is_refused(pretrained, classifier)
     command = ["finetune", "--train", write_task("task.csv", "classification", 30), "--steps", 1]
     run(*command, "--model", pretrained)
     assert "the starting model has changed" in error_of(*command, "--model", classifier)
+
+
+def test_the_same_command_resumes_even_with_overwrite(pretrain, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 30)
+        run(*pretrain, "--overwrite", status=130)
+    assert "Resuming from step 30 " in run(*pretrain, "--overwrite").stderr
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(pretrain, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 3)
+        patch.setattr(checkpoints, "CHECKPOINT_FORMAT_VERSION", 2)
+        run(*pretrain, status=130)
+    assert "needs a newer gptcli" in error_of(*pretrain)
+    assert Path("runs/pretrain/checkpoints/step-00000003").exists()

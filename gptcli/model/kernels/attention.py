@@ -19,7 +19,7 @@ _BAND = 128
 
 def attend(qkv: Tensor, heads: int, mask: Tensor | None, dropout: float) -> Tensor:
     """Map queries, keys and values, (R, L, 3·H·D), to (R, L, H·D). A mask, (R, 1, L, L), is at least causal."""
-    if qkv.device.type == "cpu" and qkv.requires_grad and not torch.compiler.is_compiling():
+    if qkv.device.type == "cpu" and qkv.requires_grad:
         return _BandedAttention.apply(qkv, heads, mask, dropout)
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each (R, H, L, D)
     mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None)

@@ -40,6 +40,8 @@ def build_report(plan: Plan, since: float) -> Report:
         scores, tasks = [score for found in by_cell for score in found], [task.data.task for task in study_tasks]
         claims = [judge(study.name, claim, tasks, [found[0] for found in by_cell]) for claim in study.claims]
         notes = [*study.notes, *_troubles(own, by_cell), *_subsets(own)]
+        if study.settings:
+            notes.append(f"Settings of this study: {', '.join(f'{k}={v}' for k, v in study.settings.items())}.")
         if any(claim.seeds == 1 for claim in claims):
             notes.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
         if study.figure == "updates" and (ceilings := [t for t in tasks if t.zero_shot and t.zero_shot.ceiling]):
@@ -99,6 +101,9 @@ def _troubles(cells: list[Cell], by_cell: list[list[CellScore]]) -> list[str]:
             notes.append(f"{cell.variant.display_name} {scores[0].reason}.")
         elif scores[0].status == "failed":
             notes.append(f"Failed: {cell}. {scores[0].reason}")
+    if chosen := [cell for cell, scores in zip(cells, by_cell, strict=True) if any(s.chosen_on_dev for s in scores)]:
+        names = ", ".join(dict.fromkeys(cell.task.data.task.display_name for cell in chosen))
+        notes.append(f"The epoch was chosen on dev, which flatters the dev scores of {names}.")
     if any(score.predicts_one_class for scores in by_cell for score in scores):
         notes.append("† At least one run gave the same answer to every example.")
     return list(dict.fromkeys(notes))

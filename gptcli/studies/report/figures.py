@@ -57,8 +57,6 @@ def _draw_layers(figure: Any, scores: StudyScores) -> None:
 
 
 def _draw_updates(figure: Any, scores: StudyScores) -> None:
-    from matplotlib.ticker import NullFormatter, StrMethodFormatter
-
     axes = figure.subplots()
     for number, column in enumerate(scores.columns()):
         chance, rule = column.baseline or 0, column.task.zero_shot
@@ -75,6 +73,7 @@ def _draw_updates(figure: Any, scores: StudyScores) -> None:
         axes.plot([], [], line, color="black", marker=marker, markersize=4, mfc=face, label=variant.display_name)
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
     axes.set(xscale="log", xlabel="Pretraining updates", ylabel="Relative score (0: chance, 1: best earlier)")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    snapshots = sorted({score.step for score in scores.scores if score.step})
+    axes.set_xticks(snapshots, [f"{step:,}" for step in snapshots])
+    axes.minorticks_off()
     figure.legend(loc="outside right center", handlelength=3)

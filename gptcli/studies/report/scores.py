@@ -7,7 +7,7 @@ from gptcli.records import plain_name
 from gptcli.results import CellScore, format_metric
 from gptcli.studies.plan import Cell
 
-_COPIED = ("metrics", "baseline", "examples", "split_examples", "predicts_one_class")
+_COPIED = ("metrics", "baseline", "examples", "split_examples", "predicts_one_class", "chosen_on_dev")
 
 
 def scores_of(cell: Cell, since: float) -> list[CellScore]:

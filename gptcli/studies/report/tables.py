@@ -1,10 +1,9 @@
 """One study's scores, laid out as tables of plain text."""
 
-import statistics
 from dataclasses import dataclass, field
 
 from gptcli.data.tasks import Task
-from gptcli.results import CellScore, ClaimResult, format_metric
+from gptcli.results import CellScore, ClaimResult, format_metric, mean_of_all
 from gptcli.studies.recipe import Study, Variant
 from gptcli.studies.report.scores import Summary
 
@@ -54,9 +53,10 @@ class Column:
         return Summary.of([s for s in self.scores if (s.variant, s.step) == (variant.name, step)], self.metric)
 
     def paper(self, variant: Variant) -> float | None:
+        part = self.part or next((part for part in self.task.parts if self.split.endswith(f"_{part}")), None)
         if variant.paper == "tasks":
-            return self.task.paper.get(self.metric)
-        return None if self.part else variant.paper.get(self.task.name)
+            return self.task.paper.get("_".join(filter(None, [self.task.metrics[0], part])))
+        return None if part else variant.paper.get(self.task.name)
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,8 @@ class StudyScores:
         columns, rows, muted = self.columns(), list[list[str]](), set[int]()
         has_average = self.study.average and len(columns) > 1
 
-        def reference(title: str, values: list[float | None]) -> None:
+        def reference(title: str, values: list[float | None], average: float | None) -> None:
             if any(value is not None for value in values):
-                average = None if None in values else statistics.fmean(value or 0 for value in values)
                 cells = [format_metric(column.metric, value) for column, value in zip(columns, values, strict=True)]
                 muted.add(len(rows))
                 rows.append([title, *[format_metric("", average)] * has_average, *cells])
@@ -102,8 +101,9 @@ class StudyScores:
         for title, variant, step in self.lines():
             cells = [column.summary(variant, step).text(not self.study.zero_shot) for column in columns]
             rows.append([title, *([self.average(variant).text()] if has_average else []), *cells])
-            reference("in the paper (test)", [column.paper(variant) for column in columns])
-        reference(self.baseline_name, [column.baseline for column in columns])
+            reference("in the paper (test)", [column.paper(variant) for column in columns], self.paper_average(variant))
+        baselines = [column.baseline for column in columns]
+        reference(self.baseline_name, baselines, mean_of_all(baselines))
         header = ["", *["Average"] * has_average, *(f"{column.title}\n{column.details}" for column in columns)]
         return Grid(header, rows, muted=muted)
 
@@ -120,8 +120,14 @@ class StudyScores:
                 rows.append([names[number] if number < len(names) else "", title, score, *references])
         if self.study.average and len(columns) > 1:
             for number, (title, variant, _) in enumerate(self.lines()):
-                rows.append(["" if number else "Average", title, self.average(variant).text(), "", ""])
+                paper = format_metric("", self.paper_average(variant))
+                rows.append(["" if number else "Average", title, self.average(variant).text(), paper, ""])
         return Grid(["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2)
+
+    def paper_average(self, variant: Variant) -> float | None:
+        if variant.paper_average and [task.name for task in self.tasks] == self.study.tasks:
+            return variant.paper_average
+        return mean_of_all([column.paper(variant) for column in self.columns()])
 
     def average(self, variant: Variant) -> Summary:
         """The unweighted mean over tasks, for each seed that has them all."""
@@ -129,7 +135,7 @@ class StudyScores:
         own = [(column, score) for column in self.columns() for score in column.scores if score.variant == variant.name]
         for column, score in own:
             by_seed.setdefault(score.seed, []).append(score.metrics.get(column.metric))
-        values = [statistics.fmean(value or 0 for value in found) for found in by_seed.values() if None not in found]
+        values = [mean for found in by_seed.values() if (mean := mean_of_all(found)) is not None]
         return Summary("", values, frozenset(score.status for _, score in own))
 
 
