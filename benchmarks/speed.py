@@ -136,8 +136,8 @@ def main() -> None:
     print(bench.hardware.describe())
     form, peak, rows = bench.fastest_peer(), 0.0, []
     for work in (work for work in WORK if work.name in options.work):
-        unfit = "allocator" if work.micro_batch else "sorted"
-        results: dict[str, list[Result]] = {name: [] for name in ("gptcli", *options.peers) if name != unfit}
+        unfit = ["allocator"] * bool(work.micro_batch) + ["sorted"] * (work.micro_batch in (None, 1))
+        results: dict[str, list[Result]] = {name: [] for name in ("gptcli", *options.peers) if name not in unfit}
         for _ in range(options.rounds):
             peak = max(peak, matmul_flops_per_second(bench.hardware))
             for name, found in results.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gptcli.errors import UsageError, suggest
 
@@ -22,7 +22,7 @@ class Record(BaseModel):
 
 
 class Recipe(Record):
-    format_version: Literal[1] = 1
+    format_version: int = Field(1, ge=1, le=1)
     description: str = ""
 
 
@@ -41,7 +41,7 @@ def validate(kind: type[R], values: Any, source: str) -> R:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         raise UsageError(f'{source} has no key "{place}". {suggest(str(fault["loc"][-1]), _keys(kind))}')
-    if place == "format_version":
+    if place == "format_version" and fault["type"] == "less_than_equal":
         raise UsageError(f"{source} has format version {fault['input']}, which needs a newer gptcli.")
     problem = fault["msg"].removeprefix("Value error, ")
     given = f" (got {fault['input']!r})" if place and fault["type"] != "missing" else ""
@@ -75,7 +75,7 @@ def builtin_recipes(kind: RecipeKind) -> dict[str, Path]:
 def find_recipe(kind: RecipeKind, name: str | Path) -> Path:
     """Return the file of a built-in recipe's name, or of a path."""
     builtin = builtin_recipes(kind)
-    looks_like_path = Path(name).suffix in (".yaml", ".yml") or len(Path(name).parts) > 1
+    looks_like_path = Path(name).suffix.lower() in (".yaml", ".yml") or len(Path(name).parts) > 1
     if not looks_like_path and (match := match_name(str(name), builtin)):
         return builtin[match]
     if Path(name).is_file():

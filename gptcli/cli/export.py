@@ -31,5 +31,5 @@ def command(
         result = export(
             model, out, language_model=language_model, push_to_hub=push_to_hub, public=public, overwrite=overwrite
         )
-        summary = f"Wrote a {result.architecture} to {result.out}. Its README.md shows how to use it."
+        summary = f"Exported to {result.out}, as {result.architecture}. Its README.md shows how to use it."
         return show_json(result.as_json()) if json else show(summary, *[f"Uploaded to {result.url}"] * bool(result.url))

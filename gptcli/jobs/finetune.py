@@ -146,12 +146,7 @@ def splits_for(data: TaskData, settings: FinetuneSettings) -> list[Split]:
 def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> FinetuneResult:
     refuse_writing_over(plan.start, out)
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
-        if run.folder.result is not None:
-            log.info(f"The run in {out} is already finished.")
-            return FinetuneResult.model_validate(run.folder.result | {"out": str(out)})
-        result = _train(plan, run)
-        run.finish(result.as_json())
-        return result
+        return run.complete(FinetuneResult, lambda: _train(plan, run))
 
 
 def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:

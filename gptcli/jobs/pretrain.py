@@ -123,12 +123,7 @@ def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> P
     shape = f"{settings.layers} layers" if settings.backbone == "transformer" else "LSTM"
     log.info(plan.start.describe() if plan.start else f"Model: new ({shape}, width {settings.width})")
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
-        if run.folder.result is not None:
-            log.info(f"The run in {out} is already finished.")
-            return PretrainResult.model_validate(run.folder.result | {"out": str(out)})
-        result = _train(plan, run)
-        run.finish(result.as_json())
-        return result
+        return run.complete(PretrainResult, lambda: _train(plan, run))
 
 
 def new_config(settings: PretrainSettings, vocab_size: int) -> GptcliConfig:

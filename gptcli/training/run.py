@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from gptcli.data.batching import BatchSource
 from gptcli.hardware import Hardware
+from gptcli.results import Result
 from gptcli.settings import Execution, Training
 from gptcli.training.checkpoints import Checkpoints, TrainingState
 from gptcli.training.gradients import Gradients, Trainable
@@ -23,6 +24,7 @@ from gptcli.training.optimizer import Optimizer, warmup_steps
 from gptcli.training.run_folder import RunFolder, locked
 
 log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Result)
 
 
 class Run:
@@ -68,10 +70,16 @@ class Run:
 
             return Loop(gradients, settings, self.execution, self.folder.path, steps).run(note_budget_then_after_update)
 
-    def finish(self, result: dict[str, Any]) -> None:
+    def complete(self, kind: type[R], work: Callable[[], R]) -> R:
+        """Return the stored result of a finished run, or do the work and store its result."""
+        if self.folder.result is not None:
+            log.info(f"The run in {self.folder.path} is already finished.")
+            return kind.model_validate(self.folder.result | {"out": str(self.folder.path)})
+        result = work()
         if self.hardware.device.type == "cuda":
             self.folder.record["peak_gpu_bytes"] = torch.cuda.max_memory_allocated(self.hardware.device)
-        self.hardware.on_main(lambda: self.folder.finish(result))
+        self.hardware.on_main(lambda: self.folder.finish(result.as_json()))
+        return result
 
     def _budget(self, model: Trainable) -> int:
         fitting = min(self.hardware.gather(fitting_tokens(model, self.hardware, self.execution.gradient_checkpointing)))
@@ -123,4 +131,4 @@ def _time_an_update(gradients: Gradients, settings: Training, patience_seconds: 
         gradients.values.nan_to_num_()
         optimizer.step(0.0)
         times.append(time.perf_counter() - began)
-    return gradients.hardware.on_main(lambda: statistics.mean(times[1:]))
+    return gradients.hardware.on_main(lambda: statistics.mean(times[len(times) // 2 :]))  # the first ones warm up
