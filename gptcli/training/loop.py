@@ -36,7 +36,7 @@ class Loop:
     ) -> None:
         self.gradients, self.model, self.hardware = gradients, gradients.model, gradients.hardware
         self.settings, self.execution, self.folder, self.steps = settings, execution, folder, steps
-        self.optimizer = Optimizer(self.model, settings)
+        self.optimizer = Optimizer(self.model, settings, self.hardware.precision)
         self.checkpoints = Checkpoints(folder / "checkpoints")
         self.state = TrainingState()
         self._best: Tensors = {}

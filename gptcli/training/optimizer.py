@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gptcli.settings import Training
+from gptcli.training.muon import Muon
 
 _DECAY_SHARE = 0.5  # of a hold-decay run
 
@@ -28,7 +29,7 @@ def rate_factor(settings: Training, step: int, steps: int) -> float:
 class Optimizer:
     """Fused AdamW, with Muon for the blocks' matrices if the settings ask for it."""
 
-    def __init__(self, model: nn.Module, settings: Training) -> None:
+    def __init__(self, model: nn.Module, settings: Training, precision: str) -> None:
         named = dict(model.named_parameters())
         for_muon = {name for name, p in named.items() if settings.optimizer == "muon" and ".h." in name and p.ndim == 2}
         for_adam = [parameter for name, parameter in named.items() if name not in for_muon]
@@ -42,8 +43,8 @@ class Optimizer:
         ]
         if for_muon:
             matrices = [parameter for name, parameter in named.items() if name in for_muon]
-            rate = settings.muon_lr or settings.lr
-            self._parts.append(torch.optim.Muon(matrices, rate, settings.weight_decay, adjust_lr_fn="match_rms_adamw"))
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            self._parts.append(Muon(matrices, settings.muon_lr or settings.lr, settings.weight_decay, dtype))
 
     def step(self, factor: float) -> None:
         for part in self._parts:

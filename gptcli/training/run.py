@@ -123,7 +123,7 @@ def _plan_steps(gradients: Gradients, settings: Training) -> int:
 
 def _time_an_update(gradients: Gradients, settings: Training, patience_seconds: float) -> float:
     """Time real updates at a rate of zero, which leaves the weights as they are."""
-    optimizer, times = Optimizer(gradients.model, settings), list[float]()
+    optimizer, times = Optimizer(gradients.model, settings, gradients.hardware.precision), list[float]()
     gradients.model.train()
     while gradients.hardware.on_main(lambda: len(times) < 3 or sum(times[1:]) < patience_seconds):
         began = time.perf_counter()

@@ -5,6 +5,7 @@ from gptcli.hardware import Hardware
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.settings import Training
 from gptcli.training import memory
+from gptcli.training.muon import Muon
 from gptcli.training.optimizer import Optimizer, rate_factor
 
 
@@ -28,8 +29,33 @@ def test_decay_is_decoupled_and_spares_biases_and_gains(optimizer):
     for parameter in model.parameters():
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
-    Optimizer(model, Training(lr=1, weight_decay=0.5, optimizer=optimizer)).step(0.5)
+    Optimizer(model, Training(lr=1, weight_decay=0.5, optimizer=optimizer), "fp32").step(0.5)
     assert all((parameter == (1 if parameter.ndim == 1 else 0.75)).all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_moves_matrices_as_the_stock_one_does(dtype):
+    torch.manual_seed(0)
+    starts = [torch.randn(shape) for shape in [(48, 16), (16, 32), (48, 16)]]
+    ours, stock = ([start.clone().requires_grad_() for start in starts] for _ in range(2))
+    optimizers = [Muon(ours, 0.1, 0.1, dtype), torch.optim.Muon(stock, 0.1, 0.1, adjust_lr_fn="match_rms_adamw")]
+    for _ in range(4):
+        for mine, theirs in zip(ours, stock, strict=True):
+            mine.grad = theirs.grad = torch.randn_like(mine)
+        for optimizer in optimizers:
+            optimizer.step()
+    for start, mine, theirs in zip(starts, ours, stock, strict=True):
+        assert (mine - theirs).norm() < 0.03 * (theirs - start).norm()  # the stock one rounds to bf16
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float"), ("fp16", "float"), ("bf16", "c10::BFloat16")])
+def test_muon_multiplies_in_bf16_only_if_the_run_does(precision, dtype):
+    model = GptcliForCausalLM(GptcliConfig(vocab_size=9, n_embd=8, n_layer=1, n_head=1))
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        Optimizer(model, Training(optimizer="muon"), precision).step(1)
+    assert {event.input_dtypes[0] for event in profile.events() if event.name == "aten::baddbmm"} == {dtype}
 
 
 def test_the_micro_batch_is_sized_from_the_memory_available(monkeypatch):
