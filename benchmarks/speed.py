@@ -58,7 +58,9 @@ class Bench:
         self.device = self.hardware.device.type
 
     def steps(self, work: Work) -> int:
-        return work.cpu_steps if self.device == "cpu" else 40
+        if self.device != "cpu":
+            return 40
+        return work.cpu_steps if self.hardware.precision == "bf16" else max(work.cpu_steps // 2, 3)
 
     def ours(self, work: Work) -> Result:
         if work.micro_batch is None:
@@ -81,16 +83,8 @@ class Bench:
         if work.micro_batch is None:
             command += ["--preset", work.name, "--model-class", model_class]
         else:
-            command += [
-                "--task",
-                work.name,
-                "--data",
-                self.options.data,
-                "--model",
-                MODEL,
-                "--micro-batch",
-                work.micro_batch,
-            ]
+            command += ["--task", work.name, "--data", self.options.data]
+            command += ["--model", MODEL, "--micro-batch", work.micro_batch]
         run = measure(*command, env=self.env | ({"THP_MEM_ALLOC_ENABLE": "1"} if variant == "allocator" else {}))
         result = json.loads(run.output)
         return Result(result["speed"], result["peak_gpu_bytes"] or run.peak_bytes)
@@ -136,7 +130,7 @@ def main() -> None:
     print(bench.hardware.describe())
     form, peak, rows = bench.fastest_peer(), 0.0, []
     for work in (work for work in WORK if work.name in options.work):
-        unfit = ["allocator"] * bool(work.micro_batch) + ["sorted"] * (work.micro_batch in (None, 1))
+        unfit = ["allocator"] * (work.name != "small") + ["sorted"] * (work.micro_batch in (None, 1))
         results: dict[str, list[Result]] = {name: [] for name in ("gptcli", *options.peers) if name not in unfit}
         for _ in range(options.rounds):
             peak = max(peak, matmul_flops_per_second(bench.hardware))

@@ -50,6 +50,7 @@ class Training(Record):
     schedule: Literal["cosine", "linear", "hold-decay"] = Field("cosine", description="How the rate falls to zero.")
     warmup: float = Field(0.002, ge=0, le=1, description="Warm-up, as a share of the run.")
     warmup_steps: int | None = Field(None, ge=0, description="Warm-up in updates, in place of a share.")
+    full_rate_warmup: int = Field(0, ge=0, description="A warm-up of fewer updates lowers the peak in proportion.")
     optimizer: Literal["adamw", "muon"] = Field("adamw", description="muon: Muon for matrices, AdamW for the rest.")
     muon_lr: float | None = Field(None, gt=0, description="Peak rate of Muon, on AdamW's scale. Unset: lr.")
     beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's β1.")
@@ -103,12 +104,14 @@ Settings = TypeVar("Settings", bound=Training)
 
 
 def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. One that sets the run's length, or its warm-up, replaces every earlier way of giving it."""
+    """Later layers win. One that sets the run's length, warm-up or rate replaces every earlier way of giving it."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for alternatives in (LENGTH_KEYS, ("warmup", "warmup_steps")):
             if any(layer.get(key) is not None for key in alternatives):
                 merged = {key: value for key, value in merged.items() if key not in alternatives}
+        if "lr" in layer:
+            merged.pop("full_rate_warmup", None)
         merged |= layer
     return merged
 

@@ -7,6 +7,7 @@ from typing import Any
 from gptcli.model import GptcliConfig
 from gptcli.results import FinetuneResult, PretrainResult, Score, format_metric
 from gptcli.settings import Training
+from gptcli.training.optimizer import peak_factor
 
 _METHOD = 'the method of Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
 
@@ -49,12 +50,12 @@ def finetuning_facts(result: FinetuneResult) -> str:
 
 def pretraining_card(config: GptcliConfig, settings: Training, result: PretrainResult) -> str:
     usage = '```sh\ngptcli generate FOLDER "Once upon a time"\ngptcli finetune --task rte --model FOLDER\n```'
-    return card(config, pretraining_facts(result), usage + _where_settings_are(settings))
+    return card(config, pretraining_facts(result), usage + _where_settings_are(settings, result.steps))
 
 
 def finetuning_card(config: GptcliConfig, settings: Training, result: FinetuneResult) -> str:
     usage = "```sh\ngptcli eval FOLDER\ngptcli predict FOLDER rows.csv --out predictions.csv\n```"
-    return card(config, finetuning_facts(result), usage + _where_settings_are(settings))
+    return card(config, finetuning_facts(result), usage + _where_settings_are(settings, result.steps))
 
 
 def export_card(config: GptcliConfig, run: dict[str, Any] | None, name: str) -> str:
@@ -75,8 +76,10 @@ def export_card(config: GptcliConfig, run: dict[str, Any] | None, name: str) -> 
     return card(config, facts, f"```python\nfrom transformers import pipeline\n\n{call}\n```{remark}")
 
 
-def _where_settings_are(settings: Training) -> str:
-    summary = f"Batch {settings.batch_size}, rate {settings.lr:g}, seed {settings.seed}"
+def _where_settings_are(settings: Training, steps: int) -> str:
+    summary = (
+        f"Batch {settings.batch_size}, rate {settings.lr * peak_factor(settings, steps):.3g}, seed {settings.seed}"
+    )
     return f"\n\n## Training\n\n{summary}. `run.json` has every setting.\n\n![Loss curves](loss.png)"
 
 

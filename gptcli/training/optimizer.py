@@ -15,8 +15,17 @@ def warmup_steps(settings: Training, steps: int) -> int:
     return math.ceil(settings.warmup * steps) if settings.warmup_steps is None else settings.warmup_steps
 
 
+def peak_factor(settings: Training, steps: int) -> float:
+    """Return the share of `lr` that the run rises to. It is how fast the rate rises that stalls a post-norm model."""
+    return min(1.0, max(warmup_steps(settings, steps), 1) / max(settings.full_rate_warmup, 1))
+
+
 def rate_factor(settings: Training, step: int, steps: int) -> float:
-    """Return the share of the peak rate for an update, counted from 0. No update is wasted on a rate of zero."""
+    """Return the share of `lr` for an update, counted from 0. No update is wasted on a rate of zero."""
+    return peak_factor(settings, steps) * _schedule(settings, step, steps)
+
+
+def _schedule(settings: Training, step: int, steps: int) -> float:
     warmup = warmup_steps(settings, steps)
     if step < warmup:
         return (step + 1) / warmup

@@ -11,4 +11,5 @@ settings:
   steps: 4000
   lr: 2.0e-3
   warmup: 0.2  # post-norm blocks stall at the unigram loss if the rate rises fast
+  full_rate_warmup: 140
   finetune_lr: 2.0e-4

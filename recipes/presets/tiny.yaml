@@ -11,4 +11,5 @@ settings:
   steps: 2000
   lr: 4.0e-3
   warmup: 0.2
+  full_rate_warmup: 140
   finetune_lr: 1.0e-3

@@ -20,6 +20,13 @@ def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert [entry["step"] for entry in read_lines(pretrained / "metrics.jsonl")] == list(range(1, 301))
 
 
+@pytest.mark.parametrize(("flags", "peak"), [([], 4e-3 * 7 / 140), (["--lr", 4e-3], 4e-3)])
+def test_a_short_run_lowers_the_presets_rate_but_not_one_that_was_asked_for(corpus, flags, peak):
+    said = run("pretrain", corpus, *MICRO, "--steps", 34, *flags, "--out", "run").stderr
+    assert max(entry["lr"] for entry in read_lines(Path("run/metrics.jsonl"))) == pytest.approx(peak)
+    assert f"rate {peak:.3g}," in said and f"rate {peak:.3g}," in Path("run/README.md").read_text()
+
+
 def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, published, monkeypatch):
     monkeypatch.setenv("GPTCLI_DATA", str(published))
     first = run("pretrain", corpus, *MICRO, "--steps", 3)
