@@ -45,6 +45,10 @@ class GptcliPreTrainedModel(PreTrainedModel):
             init.zeros_(module.bias)
 
 
+def _call(block: nn.Module, x: Tensor, attend: Attend) -> Tensor:
+    return block(x, attend)
+
+
 class GptcliModel(GptcliPreTrainedModel):
     _input_embed_layer = "wte"
 
@@ -59,6 +63,7 @@ class GptcliModel(GptcliPreTrainedModel):
         has_final_norm = config.norm == "pre" and not self.is_lstm
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon) if has_final_norm else nn.Identity()
         self.gradient_checkpointing = False
+        self._train_block = _call
         self.post_init()
 
     def forward(
@@ -103,19 +108,23 @@ class GptcliModel(GptcliPreTrainedModel):
         return self.ln_f(x)
 
     def compile_blocks(self) -> None:
-        """Compile all but attention, which is already one kernel and whose blocks differ in every batch."""
+        """Compile the blocks for training. Scoring and sampling are too brief to repay compiling them again.
+
+        Attention is left out: it is already one kernel, and its shapes differ in every batch.
+        """
         self._attend_flat = torch.compiler.disable(self._attend_flat)  # type: ignore[method-assign]
-        for block in self.h:
-            block.compile()
+        self._train_block = torch.compile(_call)
 
     def _embed(self, embedded: Tensor, positions: Tensor | None) -> Tensor:
         x = embedded if self.wpe is None else embedded + self.wpe(positions)
         return dropout(x, self.config.dropout, self.training)
 
     def _run(self, block: nn.Module, x: Tensor, attend: Attend) -> Tensor:
-        if self.gradient_checkpointing and self.training:
-            return checkpoint(block, x, attend, use_reentrant=False)
-        return block(x, attend)
+        if not self.training:
+            return block(x, attend)
+        if self.gradient_checkpointing:
+            return checkpoint(self._train_block, block, x, attend, use_reentrant=False)
+        return self._train_block(block, x, attend)
 
     def _attend_padded(self, mask: Tensor, cache: Cache | None, layer: int, qkv: Tensor) -> Tensor:
         q, k, v = qkv.unflatten(-1, (3, self.config.n_head, -1)).permute(2, 0, 3, 1, 4)  # (batch, head, length, dim)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from gptcli.data.examples import Example
 from gptcli.data.formats import Inputs
@@ -203,11 +204,16 @@ def test_low_precision_gradients_point_the_same_way(precision, device):
     assert (gradients.values.cpu() / 64 - expected).norm() < 0.05 * expected.norm()
 
 
-def test_compiled_blocks_give_the_same_update(monkeypatch):
+def test_compiled_blocks_give_the_same_update_and_scoring_compiles_nothing(monkeypatch):
     # The default backend needs a C++ compiler and a minute. This one traces the same graphs.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    backend = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     model, examples, inputs = task_of("multiple-choice")
     _, loss = plain_scores_and_loss(model, examples, inputs, 0.5)
     gradient = gradient_of(loss, model)
     model.transformer.compile_blocks()
     assert_same_update(model, batches_of(model, examples, inputs, 7, 0.5), 300, loss, gradient)
+    graphs = backend.frame_count
+    with torch.no_grad():
+        plain_scores_and_loss(model.eval(), examples, inputs, 0.5)
+    assert backend.frame_count == graphs > 0
