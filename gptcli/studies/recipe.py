@@ -83,8 +83,9 @@ class Study(Recipe):
             chosen = dict(zip(self.vary, combination, strict=True))
             label = [f"{key}={value}" for key, value in chosen.items()]
             name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
-            changes = {"settings": variant.settings | chosen, "title": "", "paper": {}, "paper_average": None}
-            variants.append(variant.model_copy(update={"name": name, **changes}) if chosen else variant)
+            unpublished: dict[str, Any] = {"title": "", "paper": {}, "paper_average": None}
+            changes = {"name": name, "settings": variant.settings | chosen} | unpublished
+            variants.append(variant.model_copy(update=changes) if chosen else variant)
         names = {"first": variants[0].name, "last": variants[-1].name} | {
             variant.name: variant.name for variant in variants
         }
