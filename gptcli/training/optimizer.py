@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from gptcli.settings import Training
+from gptcli.settings import PretrainSettings, Training
 from gptcli.training.muon import Muon
 
 _DECAY_SHARE = 0.5  # of a hold-decay run
@@ -17,6 +17,8 @@ def warmup_steps(settings: Training, steps: int) -> int:
 
 def peak_factor(settings: Training, steps: int) -> float:
     """Return the share of `lr` that the run rises to. It is how fast the rate rises that stalls a post-norm model."""
+    if not isinstance(settings, PretrainSettings) or (settings.backbone, settings.norm) != ("transformer", "post"):
+        return 1.0
     return min(1.0, max(warmup_steps(settings, steps), 1) / max(settings.full_rate_warmup, 1))
 
 

@@ -20,8 +20,11 @@ def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert [entry["step"] for entry in read_lines(pretrained / "metrics.jsonl")] == list(range(1, 301))
 
 
-@pytest.mark.parametrize(("flags", "peak"), [([], 4e-3 * 7 / 140), (["--lr", 4e-3], 4e-3)])
-def test_a_short_run_lowers_the_presets_rate_but_not_one_that_was_asked_for(corpus, flags, peak):
+@pytest.mark.parametrize(
+    ("flags", "peak"),
+    [([], 4e-3 * 7 / 140), (["--lr", 4e-3], 4e-3), (sets(backbone="lstm"), 4e-3), (sets(norm="pre"), 4e-3)],
+)
+def test_a_short_post_norm_run_lowers_the_presets_rate_but_not_one_that_was_asked_for(corpus, flags, peak):
     said = run("pretrain", corpus, *MICRO, "--steps", 34, *flags, "--out", "run").stderr
     assert max(entry["lr"] for entry in read_lines(Path("run/metrics.jsonl"))) == pytest.approx(peak)
     assert f"rate {peak:.3g}," in said and f"rate {peak:.3g}," in Path("run/README.md").read_text()
