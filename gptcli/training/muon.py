@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024): momentum, with each matrix's update made nearly orthogonal.
 
-`torch.optim.Muon` is the reference. It always multiplies in bf16, which a CPU without bf16 instructions does some
-seventy times more slowly than fp32, so this one takes its precision from the run.
+`torch.optim.Muon` is the reference. It always multiplies in bf16, which a CPU without bf16 instructions emulates, at
+over 8 seconds for one update of `small-fast`. This one takes its precision from the run.
 """
 
 from collections import defaultdict
