@@ -7,7 +7,7 @@ from typing import Any
 from gptcli.model import GptcliConfig
 from gptcli.results import FinetuneResult, PretrainResult, Score, format_metric
 from gptcli.settings import Training
-from gptcli.training.optimizer import peak_factor
+from gptcli.training.optimizer import peak_rate
 
 _METHOD = 'the method of Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
 
@@ -77,9 +77,7 @@ def export_card(config: GptcliConfig, run: dict[str, Any] | None, name: str) -> 
 
 
 def _where_settings_are(settings: Training, steps: int) -> str:
-    summary = (
-        f"Batch {settings.batch_size}, rate {settings.lr * peak_factor(settings, steps):.3g}, seed {settings.seed}"
-    )
+    summary = f"Batch {settings.batch_size}, rate {peak_rate(settings, steps):.3g}, seed {settings.seed}"
     return f"\n\n## Training\n\n{summary}. `run.json` has every setting.\n\n![Loss curves](loss.png)"
 
 

@@ -15,8 +15,13 @@ def warmup_steps(settings: Training, steps: int) -> int:
     return math.ceil(settings.warmup * steps) if settings.warmup_steps is None else settings.warmup_steps
 
 
-def peak_factor(settings: Training, steps: int) -> float:
-    """Return the share of `lr` that the run rises to. It is how fast the rate rises that stalls a post-norm model."""
+def peak_rate(settings: Training, steps: int) -> float:
+    """Return the rate that the run rises to: `lr`, unless a short warm-up lowers it."""
+    return settings.lr * _peak_factor(settings, steps)
+
+
+def _peak_factor(settings: Training, steps: int) -> float:
+    """It is how fast the rate rises that stalls a post-norm model."""
     if not isinstance(settings, PretrainSettings) or (settings.backbone, settings.norm) != ("transformer", "post"):
         return 1.0
     return min(1.0, max(warmup_steps(settings, steps), 1) / max(settings.full_rate_warmup, 1))
@@ -24,7 +29,7 @@ def peak_factor(settings: Training, steps: int) -> float:
 
 def rate_factor(settings: Training, step: int, steps: int) -> float:
     """Return the share of `lr` for an update, counted from 0. No update is wasted on a rate of zero."""
-    return peak_factor(settings, steps) * _schedule(settings, step, steps)
+    return _peak_factor(settings, steps) * _schedule(settings, step, steps)
 
 
 def _schedule(settings: Training, step: int, steps: int) -> float:

@@ -20,7 +20,7 @@ from gptcli.training.gradients import Gradients, Trainable
 from gptcli.training.logbook import check_trackers
 from gptcli.training.loop import AfterUpdate, Loop
 from gptcli.training.memory import fitting_tokens
-from gptcli.training.optimizer import Optimizer, peak_factor, warmup_steps
+from gptcli.training.optimizer import Optimizer, peak_rate, warmup_steps
 from gptcli.training.run_folder import RunFolder, locked
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,9 @@ class Run:
                 lambda: self.folder.start(**facts, steps=steps, execution=execution, hardware=hardware.describe())
             )
             processes = f", {hardware.processes} processes" if hardware.processes > 1 else ""
-            rate = settings.lr * peak_factor(settings, steps)
             log.info(
                 f"Training for {steps:,} updates of {settings.batch_size} "
-                f"({steps / source.steps_per_epoch:.2f} epochs) at rate {rate:.3g}, "
+                f"({steps / source.steps_per_epoch:.2f} epochs) at rate {peak_rate(settings, steps):.3g}, "
                 f"on {hardware.device.type} in {hardware.precision}{processes}."
             )
             if warmup_steps(settings, steps) > steps:
