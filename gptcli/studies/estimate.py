@@ -15,7 +15,8 @@ from gptcli.studies.work import Pretraining
 
 _CHARS_PER_TOKEN = 3.7
 _SECONDS_PER_RUN = 1.0
-_WIDTH_AT_HALF_PEAK = {"cpu": 330, "mps": 1000, "cuda": 1200}  # narrow models spend their time outside the products
+# Narrow models spend their time outside the products, and the more so the faster those are.
+_WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def forward_flops(config: GptcliConfig, length: float, predicts_tokens: bool) ->
 
 class Estimator:
     def __init__(self, hardware: Hardware) -> None:
-        self._peak, self._half = matmul_flops_per_second(hardware), _WIDTH_AT_HALF_PEAK[hardware.device.type]
+        kind = hardware.device.type
+        self._peak = matmul_flops_per_second(hardware)
+        self._half = _WIDTH_AT_HALF_PEAK.get(f"{kind} in {hardware.precision}", _WIDTH_AT_HALF_PEAK[kind])
 
     def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
         settings = work.plan.settings
