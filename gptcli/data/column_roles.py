@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import fmean
 
-from gptcli.data.examples import Format
+from gptcli.data.examples import Format, text_counts
 from gptcli.data.tables import Table, cell_text, fold
 from gptcli.data.tables.cells import number_readings
 from gptcli.errors import UsageError
 
 _SAMPLE_ROWS = 2_000
+# The last alternative is the empty name, which pandas gives its index.
 _ID_NAME = re.compile(r"(.* )?(id|idx|index|uid|uuid|guid)( \d+)?|qid \d|no|nr|row|unnamed \d+|index level \d+|")
 _LABEL_NAMES = ({"gold label"}, {"label", "labels"}, {"class", "target"})
 _ANSWER_WORDS = {"answer", "correct", "solution", "gold", "key", "right"}
@@ -184,10 +185,6 @@ def choose_text_columns(table: Table, free: list[Profile], format: Format | None
     if format == "multiple-choice":
         texts.sort(key=lambda column: column.is_named(_QUESTION_WORDS))
     return [column.name for column in texts]
-
-
-def text_counts(format: Format | None) -> tuple[int, ...]:
-    return (1,) if format == "classification" else (2,) if format in ("entailment", "similarity") else (1, 2)
 
 
 def _find_pair(names: Sequence[str]) -> list[str]:

@@ -9,6 +9,13 @@ Format = Literal["classification", "entailment", "similarity", "multiple-choice"
 AnswerStyle = Literal["letter", "lowercase-letter", "position-from-0", "position-from-1", "text"]
 
 
+def text_counts(format: Format | None) -> tuple[int, ...]:
+    """Return how many texts an example of the format may have."""
+    if format in ("entailment", "similarity"):
+        return (2,)
+    return (1,) if format == "classification" else (1, 2)
+
+
 @dataclass(frozen=True, slots=True)
 class Example:
     """One row of a task.

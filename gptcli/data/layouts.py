@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gptcli.data import column_roles
 from gptcli.data.answers import STYLE_NAMES, infer_answer_style
 from gptcli.data.column_roles import LABEL_WORDS, TEXT_WORDS, ambiguity, words
-from gptcli.data.examples import Format, Layout
+from gptcli.data.examples import Format, Layout, text_counts
 from gptcli.data.labels import MAX_CLASSES, count_labels, label_key
 from gptcli.data.tables import Table
 from gptcli.data.tables.cells import excerpt, number_readings
@@ -86,7 +86,7 @@ def _check_flags(
         raise UsageError(f"--choice-column is for multiple choice. Leave out either it or --format {format}.")
     if regression and (choices or format == "multiple-choice"):
         raise UsageError("Multiple choice has no number to predict. Leave out --regression.")
-    allowed = column_roles.text_counts(format)
+    allowed = text_counts(format)
     if texts and len(texts) not in allowed:
         raise UsageError(
             f"{f'--format {format}' if format else 'A task'} takes {' or '.join(map(str, allowed))} --text-column, "

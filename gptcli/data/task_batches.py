@@ -9,17 +9,17 @@ import torch
 from gptcli.data.batching import Share, epoch_order
 from gptcli.data.formats import Inputs
 from gptcli.model.batch import Targets, TaskBatch
-from gptcli.model.packing import Row, merge, pack
+from gptcli.model.packing import TokenTree, merge, pack
 
 
-def rows_of(inputs: Inputs, number: int, share_prefixes: bool) -> list[Row]:
+def rows_of(inputs: Inputs, number: int, share_prefixes: bool) -> list[TokenTree]:
     sequences = inputs.sequences(number)
     if share_prefixes and inputs.format == "multiple-choice":
         return [merge(sequences)]
     return [merge([sequence]) for sequence in sequences]
 
 
-def task_batch(examples: Sequence[list[Row]]) -> tuple[TaskBatch, list[np.ndarray]]:
+def task_batch(examples: Sequence[list[TokenTree]]) -> tuple[TaskBatch, list[np.ndarray]]:
     """Return a batch to score, and the places of each sequence's tokens in it."""
     flat, paths = pack([row for rows in examples for row in rows])
     counts = np.array([sum(len(row.paths) for row in rows) for rows in examples])

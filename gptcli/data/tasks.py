@@ -5,13 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gptcli.data.examples import Format, Layout
+from gptcli.data.examples import Format, Layout, text_counts
 from gptcli.errors import UsageError, suggest
 from gptcli.records import Recipe, Record, find_recipe, match_name, read_recipe
 
 CLASS_METRICS = ("accuracy", "f1", "f1_macro", "matthews_correlation")
 NUMBER_METRICS = ("pearson", "spearmanr", "rmse")
-TEXT_COUNTS = {"classification": (1,), "entailment": (2,), "similarity": (2,), "multiple-choice": (1, 2)}
 
 
 class Columns(Record):
@@ -93,7 +92,7 @@ class Task(Recipe):
     @model_validator(mode="after")
     def _check(self) -> Self:
         is_choice = self.format == "multiple-choice"
-        if (self.regression and is_choice) or (self.regression or is_choice) == (len(set(self.labels)) >= 2):
+        if [len(set(self.labels)) >= 2, self.regression, is_choice].count(True) != 1:
             raise ValueError("give exactly one of: two or more labels, regression: true, or format: multiple-choice")
         allowed = NUMBER_METRICS if self.regression else CLASS_METRICS[: 1 if is_choice else None]
         for metric in self.metrics:
@@ -104,7 +103,7 @@ class Task(Recipe):
         if not self.sources and not self.layout:
             raise ValueError("the task has no data: give files or hub")
         for source in self.sources:
-            if len(source.columns.texts) not in TEXT_COUNTS[self.format] or bool(source.columns.choices) != is_choice:
+            if len(source.columns.texts) not in text_counts(self.format) or bool(source.columns.choices) != is_choice:
                 raise ValueError(f"the columns do not fit the format {self.format}")
             if self.labels and len(source.label_values or self.labels) != len(self.labels):
                 raise ValueError("label_values must have one entry for each label")

@@ -41,7 +41,7 @@ def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
         sample = _sample(corpus, max(_LEAST_SAMPLE_CHARS, _SAMPLE_CHARS_PER_ENTRY * vocab_size))
         with progress.track("Learning the tokenizer", None):
             tokenizer = Tokenizer.learn(map(well_formed, sample), vocab_size)
-        write_json(path, tokenizer.__reduce__()[1])
+        write_json(path, tokenizer.arguments())
         return tokenizer
 
 

@@ -29,8 +29,12 @@ class Tokenizer:
         self._backend.encode_special_tokens = True  # text that spells a special token is only text
         self.end_of_text = end_of_text
 
+    def arguments(self) -> tuple[str, str | None]:
+        """Return what builds this tokenizer again."""
+        return self._backend.to_str(), self.end_of_text
+
     def __reduce__(self) -> tuple[type[Self], tuple[str, str | None]]:
-        return type(self), (self._backend.to_str(), self.end_of_text)
+        return type(self), self.arguments()
 
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int) -> Self:

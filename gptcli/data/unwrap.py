@@ -64,7 +64,7 @@ def _join(lines: list[str], width: int | None, keep_back: int) -> tuple[str, str
 def _runs_on(line: str, following: str, width: int) -> bool:
     if not line or not following or (_LIST_ITEM.match(following) and _SENTENCE_END.search(line)):
         return False
-    had_room = len(line) + 1 + len(following.partition(" ")[0])
+    width_with_next_word = len(line) + 1 + len(following.partition(" ")[0])
     if not _SENTENCE_END.search(line):
-        return following[0].islower() or had_room > 0.75 * width
-    return had_room > 0.95 * width
+        return following[0].islower() or width_with_next_word > 0.75 * width
+    return width_with_next_word > 0.95 * width

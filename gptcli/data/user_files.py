@@ -13,6 +13,7 @@ from gptcli.data.tables.cells import excerpt
 from gptcli.errors import UsageError
 
 _MIN_ROWS_TO_SPLIT = 10
+_DEV_SHARE = 0.1
 _SPLIT_SEED = 0
 
 
@@ -41,10 +42,10 @@ def spell_label(layout: Layout, example: Example, position: int) -> str:
     return layout.labels[position]
 
 
-def hold_out(examples: Sequence[Example], layout: Layout, share: float = 0.1) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: Sequence[Example], layout: Layout) -> tuple[list[Example], list[Example]]:
     """Split into train and dev, the same way every time, each in the given order.
 
-    Each class, or each quantile of a regression target, gives about `share` of its rows. Rows with the same texts
+    Each class, or each quantile of a regression target, gives about a tenth of its rows. Rows with the same texts
     stay together, and every class keeps a row in train.
     """
     generator = random.Random(_SPLIT_SEED)
@@ -52,10 +53,10 @@ def hold_out(examples: Sequence[Example], layout: Layout, share: float = 0.1) ->
     has_classes = bool(layout.labels)
     dev: set[int] = set()
     due = 0.0  # Carried over, so that small strata add up to their share.
-    for stratum in _stratify(examples, layout, share):
+    for stratum in _stratify(examples, layout):
         size = sum(map(len, stratum))
-        due += share * size
-        wanted = max(round(due), int(size * share >= 0.5))
+        due += _DEV_SHARE * size
+        wanted = max(round(due), int(size * _DEV_SHARE >= 0.5))
         generator.shuffle(stratum)
         taken = 0
         for group in sorted(stratum, key=lambda group: len(group) > 2 * wanted)[:-1]:
@@ -76,16 +77,16 @@ def hold_out(examples: Sequence[Example], layout: Layout, share: float = 0.1) ->
     return train, [examples[position] for position in sorted(dev)]
 
 
-def _stratify(examples: Sequence[Example], layout: Layout, share: float) -> list[list[list[int]]]:
+def _stratify(examples: Sequence[Example], layout: Layout) -> list[list[list[int]]]:
     """Return strata of groups, a group being the positions of the examples that have the same texts."""
     # Where one question, such as "Which is right?", serves most rows, the answers are what tells them apart.
-    answers_count = len({example.texts for example in examples}) < _MIN_ROWS_TO_SPLIT
+    told_apart_by_answers = len({example.texts for example in examples}) < _MIN_ROWS_TO_SPLIT
     by_text: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for position, example in enumerate(examples):
         texts = sorted(example.texts) if layout.format == "similarity" else example.texts
-        by_text[(*texts, *sorted(example.choices if answers_count else ()))].append(position)
+        by_text[(*texts, *sorted(example.choices if told_apart_by_answers else ()))].append(position)
     groups = sorted(by_text.values(), key=lambda group: examples[group[0]].label or 0)
-    quantiles = max(1, min(10, round(len(groups) * share)))
+    quantiles = max(1, min(10, round(len(groups) * _DEV_SHARE)))
     strata: dict[object, list[list[int]]] = defaultdict(list)
     for rank, group in enumerate(groups):
         strata[rank * quantiles // len(groups) if layout.regression else examples[group[0]].label].append(group)

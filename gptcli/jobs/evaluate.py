@@ -9,8 +9,8 @@ import numpy as np
 
 from gptcli.data.corpus import find_corpus
 from gptcli.data.labels import label_key
-from gptcli.data.model_inputs import fit_table, with_labels_as_spelt
 from gptcli.data.splits import Split, TaskData, labelled_examples, take_sample
+from gptcli.data.table_fitting import fit_table, with_labels_as_spelt
 from gptcli.data.tables import open_table, write_table
 from gptcli.data.tasks import Task, find_task
 from gptcli.data.token_cache import tokenise

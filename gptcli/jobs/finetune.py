@@ -182,9 +182,14 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
     )
     model = starting_model(plan, tokenizer)
     labels = torch.tensor([example.label for example in train.examples])
-    share = model.config.can_share_prefixes
     batches = TaskBatches(
-        inputs, labels, tokenizer.task_ids, settings.batch_size, settings.seed, settings.lm_coef, share
+        inputs,
+        labels,
+        tokenizer.task_ids,
+        settings.batch_size,
+        settings.seed,
+        settings.lm_coef,
+        model.config.can_share_prefixes,
     )
     predictor = Predictor(model, tokenizer, settings.max_length, plan.hardware)
 

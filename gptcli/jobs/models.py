@@ -75,11 +75,8 @@ class StoredModel:
 
     def describe(self) -> str:
         config = self.config
-        shape = (
-            f"{config.n_layer} layers" if config.backbone == "transformer" else f"LSTM of {config.lstm_units:,} units"
-        )
         tokens = f", pretrained on {config.pretraining_tokens:,} tokens" if config.pretraining_tokens else ""
-        return f"Model: {self.name} ({shape}, width {config.n_embd}{tokens})"
+        return f"Model: {self.name} ({config.shape_in_words}{tokens})"
 
     def config_with(self, **changes: Any) -> GptcliConfig:
         """Return the config of a new model on these weights, without what belonged to their task."""

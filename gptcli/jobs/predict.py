@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from gptcli import progress
-from gptcli.data.model_inputs import fit_table
+from gptcli.data.table_fitting import fit_table
 from gptcli.data.tables import open_table, write_table
 from gptcli.data.user_files import read_examples, spell_label
 from gptcli.errors import UsageError

@@ -120,8 +120,8 @@ def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> P
     is_inside_corpus = any(Path(source) in (folder, *folder.parents) for source in plan.sources)
     if is_inside_corpus and any(folder in Path(file).resolve().parents for file in plan.corpus.files):
         raise UsageError(f"--out {out} holds part of the corpus, and a run folder is never read as text. Use another.")
-    shape = f"{settings.layers} layers" if settings.backbone == "transformer" else "LSTM"
-    log.info(plan.start.describe() if plan.start else f"Model: new ({shape}, width {settings.width})")
+    shape = new_config(settings, settings.vocab_size).shape_in_words
+    log.info(plan.start.describe() if plan.start else f"Model: new ({shape})")
     with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
         return run.complete(PretrainResult, lambda: _train(plan, run))
 

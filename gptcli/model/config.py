@@ -55,3 +55,8 @@ class GptcliConfig(PreTrainedConfig):
     def can_share_prefixes(self) -> bool:
         """Attention can branch from a shared prefix; a recurrent state cannot."""
         return self.backbone == "transformer"
+
+    @property
+    def shape_in_words(self) -> str:
+        body = f"LSTM of {self.lstm_units:,} units" if self.backbone == "lstm" else f"{self.n_layer} layers"
+        return f"{body}, width {self.n_embd}"

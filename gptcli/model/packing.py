@@ -15,7 +15,7 @@ _LENGTH_STEP = 16
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenTree:
     """Sequences merged so that every common prefix is stored once."""
 
     tokens: np.ndarray
@@ -27,11 +27,11 @@ class Row:
         return len(self.tokens)
 
 
-def merge(sequences: Sequence[np.ndarray]) -> Row:
+def merge(sequences: Sequence[np.ndarray]) -> TokenTree:
     """Lay sequences out as a tree, depth first: [1 2 3] and [1 2 4 5] become [1 2 3 4 5], with 3 hidden from 4 5."""
     if len(sequences) == 1:
         places = np.arange(len(sequences[0]))
-        return Row(sequences[0], places, None, [places])
+        return TokenTree(sequences[0], places, None, [places])
     capacity = sum(map(len, sequences))
     tokens, positions, visible_until = np.zeros((3, capacity), dtype=np.int64)
     paths = [np.arange(0)] * len(sequences)
@@ -45,10 +45,10 @@ def merge(sequences: Sequence[np.ndarray]) -> Row:
         size += len(sequence) - shared
         tokens[path], positions[path], visible_until[path] = sequence, np.arange(len(sequence)), size
         paths[number], previous = path, sequence
-    return Row(tokens[:size], positions[:size], visible_until[:size], paths)
+    return TokenTree(tokens[:size], positions[:size], visible_until[:size], paths)
 
 
-def pack(rows: Sequence[Row]) -> tuple[FlatBatch, list[np.ndarray]]:
+def pack(rows: Sequence[TokenTree]) -> tuple[FlatBatch, list[np.ndarray]]:
     """Return the batch, and the places in it of every sequence's tokens, in the order given."""
     groups: list[list[int]] = []
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
@@ -88,7 +88,7 @@ def _round_up(length: int) -> int:
     return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
-def _block(rows: list[Row], length: int) -> Block:
+def _block(rows: list[TokenTree], length: int) -> Block:
     if all(row.visible_until is None for row in rows):
         return Block(len(rows), length)
     visible_until = np.full((len(rows), length), length)  # padding sees itself, so no query is left without a key

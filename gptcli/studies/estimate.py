@@ -79,11 +79,7 @@ def _flops(split: Split, cell: Cell, predicts_tokens: bool) -> float:
     longest = min(cell.settings.max_length, config.n_positions)
     lengths = [min(sum(map(len, (*e.texts, *e.choices))) / _CHARS_PER_TOKEN + 3, longest) for e in some]
     length = sum(lengths) / len(lengths)
-    copies = (
-        2
-        if cell.task.data.task.format == "similarity"
-        else 1
-        if config.can_share_prefixes
-        else len(some[0].choices) or 1
-    )
+    copies = 2 if cell.task.data.task.format == "similarity" else 1
+    if some[0].choices and not config.can_share_prefixes:
+        copies = len(some[0].choices)
     return len(split.examples) * copies * length * forward_flops(config, length, predicts_tokens)

@@ -87,13 +87,7 @@ class WeightSources:
                 raise UsageError(f"{model.name} is an LSTM. A study starts from a Transformer, and makes its own LSTM.")
             return Weights(given=model)
         corpus = self.corpus if self.corpus is not None or not self._record else self._record["inputs"]["corpus"]
-        need = (
-            "pretraining snapshots"
-            if not changes
-            else "a pretrained LSTM"
-            if changes == {"backbone": "lstm"}
-            else "its own pretraining"
-        )
+        need = _name_of_need(changes)
         if corpus is None:
             return Weights(lack=f"needs {need}, which {model and model.name} cannot give: add --corpus")
         settings = merge_layers(self._like_the_model(), changes, self.overrides, {"save_weights": True})
@@ -118,3 +112,9 @@ class WeightSources:
             snapshots = same["snapshots"] or self.scale.pretraining.get("snapshots", 0)
             return same | {"steps": self._record["steps"], "epochs": None, "minutes": None, "snapshots": snapshots}
         return self.scale.pretraining
+
+
+def _name_of_need(changes: dict[str, Any]) -> str:
+    if not changes:
+        return "pretraining snapshots"
+    return "a pretrained LSTM" if changes == {"backbone": "lstm"} else "its own pretraining"

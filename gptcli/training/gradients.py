@@ -62,7 +62,11 @@ class Gradients:
             self.model.zero_grad(set_to_none=True)
 
     def compute(
-        self, step: int, loss_scale: float = 1.0, wants_stop: Callable[[], bool] = bool, wants_save: bool = False
+        self,
+        step: int,
+        loss_scale: float = 1.0,
+        wants_stop: Callable[[], bool] = lambda: False,
+        wants_save: bool = False,
     ) -> Outcome:
         """Leave `loss_scale` times the update's gradient in `values`."""
         while (tokens := self._accumulate(step, loss_scale, wants_stop)) is None:

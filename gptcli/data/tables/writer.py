@@ -3,15 +3,15 @@
 import json
 import math
 import re
-import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from gptcli.data.tables.cells import cell_text, number_readings
 from gptcli.data.tables.tsv import is_whole_row
 from gptcli.errors import UsageError
+from gptcli.files import replacing
 
 WriteRow = Callable[[Sequence[object]], None]
 
@@ -29,18 +29,14 @@ def write_table(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
     if len(set(columns)) < len(columns):
         raise UsageError(f"{path} would have two columns of one name, among: {', '.join(columns)}. Rename one.")
     separator = _SEPARATORS[path.suffix.lower()]
-    partial = path.with_name(f".gptcli-{secrets.token_hex(4)}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stream = partial.open("x", encoding="utf-8", newline="")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
-    try:
-        with stream:
-            yield _delimited_writer(path, stream, columns, separator) if separator else _json_writer(stream, columns)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(replacing(path))
+            stream = stack.enter_context(scratch.open("x", encoding="utf-8", newline=""))
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        yield _delimited_writer(path, stream, columns, separator) if separator else _json_writer(stream, columns)
 
 
 def _json_writer(stream: TextIO, columns: Sequence[str]) -> WriteRow:

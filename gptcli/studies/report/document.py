@@ -82,14 +82,10 @@ def _about(plan: Plan, cells: list[Cell], scores: list[CellScore]) -> list[str]:
 
 def _describe(weights: Weights) -> str:
     config, source = weights.config, weights.pretraining
-    shape = (
-        f"LSTM of {config.lstm_units:,} units"
-        if config.backbone == "lstm"
-        else f"Transformer of {config.n_layer} layers"
-    )
+    kind = "Transformer of " if config.backbone == "transformer" else ""
     tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
     rate = source.plan.settings.finetune_lr if source else config.finetune_lr
-    parts = [shape, f"width {config.n_embd}", f"context {config.n_positions}"]
+    parts = [kind + config.shape_in_words, f"context {config.n_positions}"]
     parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"fine-tuning rate {rate or 0:g}"] * bool(rate)
     return (f"{weights.given.name}, a " if weights.given else "") + ", ".join(parts)
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gptcli.data import column_roles
-from gptcli.data.examples import AnswerStyle, Layout
+from gptcli.data.examples import AnswerStyle, Layout, text_counts
 from gptcli.data.labels import clean_text, count_labels, label_key
 from gptcli.data.tables import Row, Table
-from gptcli.data.tasks import TEXT_COUNTS, Source, Task
+from gptcli.data.tasks import Source, Task
 from gptcli.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def fit_table(
         changes["choice_columns"] = [table.column(name, "--choice-column") for name in choice_columns]
     layout = layout.model_copy(update=changes)
     texts = [table.column(name, "--text-column") for name in text_columns] or _find_texts(table, layout)
-    if len(texts) not in TEXT_COUNTS[layout.format]:
+    if len(texts) not in text_counts(layout.format):
         raise UsageError(f"This model reads {len(layout.text_columns)} text(s). Give --text-column once for each.")
     return table, layout.model_copy(update={"text_columns": texts})
 
