@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gptcli import hub
+from gptcli.data.answers import read_choices
 from gptcli.data.examples import Example, Layout
 from gptcli.data.labels import clean_text, label_key
 from gptcli.data.layouts import describe_layout, infer_layout
@@ -48,24 +49,25 @@ class TaskData:
 
     @classmethod
     def locate(cls, task: Task, data: str | Path | None, also_try: Sequence[Path] = ()) -> "TaskData":
-        """Take the files under `data` or GPTCLI_DATA. With neither, try `also_try` and ./data, and then the Hub."""
+        """Take the files under `data`. Without it, try `also_try`, and then GPTCLI_DATA or else ./data and the Hub."""
         if task.files and task.files.reader == "python-docstrings":
             return cls(task, {}, Path())
         given = data or os.environ.get("GPTCLI_DATA")
+        roots = [*(() if data else also_try), Path(given or "data")]
+        for root in filter(Path.exists, roots):
+            # Nobody pointed at ./data, so a train.tsv that lies loose in it is no particular task's.
+            if task.files and (home := find_home(task.files, root, may_be_root=bool(given) or root in also_try)):
+                return cls(task, {"data": str(root.resolve())}, home)
         if given and not Path(given).exists():
             raise Unavailable(f"The data folder {given} does not exist. {_how_to_get(task)}")
-        for root in [Path(given)] if given else [path for path in (*also_try, Path("data")) if path.exists()]:
-            if task.files and (home := find_home(task.files, root)):
-                return cls(task, {"data": str(root.resolve())}, home)
         if task.hub is None or (given and task.files):
             raise Unavailable(f"{given or 'This folder'} has no data for {task.display_name}. {_how_to_get(task)}")
         return cls(task, {})
 
     @classmethod
     def from_files(cls, train: Path, dev: Path | None, known: Layout | None = None, **choices: Any) -> "TaskData":
-        table = open_table(
-            train, expect=[*choices.get("text_columns", ()), *filter(None, [choices.get("label_column")])]
-        )
+        named = [*choices.get("text_columns", ()), *filter(None, [choices.get("label_column")])]
+        table = open_table(train, expect=[*known.text_columns, known.label_column] if known else named)
         layout = known or infer_layout(table, **choices)
         if known is None:
             log.info(describe_layout(layout))
@@ -162,9 +164,8 @@ def take_sample(examples: list[Example], size: int | None) -> tuple[list[Example
         seen[digest] += 1
         ranks.append(hashlib.sha256(digest + str(seen[digest]).encode()).digest())  # repeated rows draw separately
     chosen = set(sorted(range(len(examples)), key=ranks.__getitem__)[:size])
-    return [examples[number] for number in sorted(chosen)], [
-        e for number, e in enumerate(examples) if number not in chosen
-    ]
+    rest = [example for number, example in enumerate(examples) if number not in chosen]
+    return [examples[number] for number in sorted(chosen)], rest
 
 
 def _digest(example: Example, label: object) -> bytes:
@@ -193,7 +194,10 @@ def _examples_of(table: Table, task: Task, source: Source) -> Iterator[Example]:
 
     for number, row in enumerate(table.rows()):
         cells = [row.cells[name] for name in choice_columns]
-        choices = tuple(map(clean_text, cells[0] if len(cells) == 1 and isinstance(cells[0], list) else cells))
+        if len(cells) == 1 and isinstance(cells[0], list):  # taken as it is, as RACE has some empty answers
+            choices = tuple(map(clean_text, cells[0]))
+        else:
+            choices = read_choices(table, row, choice_columns) if cells else ()
         yield Example(
             texts=tuple(" ".join(clean_text(row.cells[name]) for name in names) for names in texts),
             choices=choices,

@@ -25,16 +25,29 @@ _DEEPEST = 6
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-def find_home(source: FileSource, root: Path) -> Path | None:
-    """Return the nearest folder under `root` that holds the task's files, unpacking archives only if there is none."""
+def find_home(source: FileSource, root: Path, *, may_be_root: bool = True) -> Path | None:
+    """Return the folder with the task's files: `root` whatever its name, one under it, or else one in an archive."""
+    named, archives = _search(source, root)
+    if may_be_root and (loose := _task_files(source, root)):
+        if named and _task_files(source, named) != loose:
+            raise UsageError(
+                f"Both {root} and {named} hold files with the task's names. "
+                "Move those that are not the task's, or name the inner folder with --data."
+            )
+        return root
+    return named or next(filter(None, (find_home(source, _unpacked(archive)) for archive in archives)), None)
+
+
+def _search(source: FileSource, root: Path) -> tuple[Path | None, list[Path]]:
+    """Return the nearest folder with the task's name and files, and the task's archives that were met on the way."""
     archives = [root] if root.is_file() else []
     level = [] if archives else [root]
     for _ in range(_DEEPEST):
         below = []
         for folder in level:
-            is_named = source.folder is None or folder == root or plain_name(folder.name) == plain_name(source.folder)
-            if is_named and any(files_of(folder, source.split(name)) for name in source.splits):
-                return folder
+            is_named = source.folder is None or plain_name(folder.absolute().name) == plain_name(source.folder)
+            if is_named and _task_files(source, folder):
+                return folder, archives
             for entry in _entries(folder):
                 if entry.is_dir():
                     below.append(Path(entry))
@@ -43,7 +56,12 @@ def find_home(source: FileSource, root: Path) -> Path | None:
                 ):
                     archives.append(Path(entry))
         level = below
-    return next(filter(None, (find_home(source, _unpacked(archive)) for archive in archives)), None)
+    return None, archives
+
+
+def _task_files(source: FileSource, folder: Path) -> list[Path]:
+    """Return the files of the first split that has any."""
+    return next(filter(None, (files_of(folder, source.split(name)) for name in source.splits)), [])
 
 
 def files_of(home: Path, split: SplitSource) -> list[Path]:

@@ -69,3 +69,37 @@ def test_a_sample_depends_on_content_alone_and_grows_by_adding():
     sample, rest = take_sample(examples, 10)
     assert len(sample) == 10 and set(sample) | set(rest) == set(examples) and sample != examples[:10]
     assert set(sample) == set(take_sample(examples[::-1], 10)[0]) < set(take_sample(examples, 20)[0])
+
+
+def test_loose_files_are_never_taken_for_a_task_by_accident(published):
+    task = find_task("rte")
+    shutil.copytree(published / "files/glue/QNLI", "data")
+    assert TaskData.locate(task, None).home is None
+    shutil.copytree(published / "files/glue/RTE", "data/glue/RTE")
+    assert TaskData.locate(task, None).home == Path("data/glue/RTE")
+    with pytest.raises(UsageError, match="Both data and"):
+        TaskData.locate(task, "data")
+
+
+def test_a_known_place_comes_before_the_variable_and_after_the_flag(published, monkeypatch):
+    task = find_task("rte")
+    shutil.copytree(published / "files/glue/RTE", "beside")
+    for variable in (published / "files", "gone"):
+        monkeypatch.setenv("GPTCLI_DATA", str(variable))
+        assert TaskData.locate(task, None, [Path("beside")]).home == Path("beside")
+    assert TaskData.locate(task, published / "files", [Path("beside")]).home == published / "files/glue/RTE"
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("[options]", 'q,options,label\nWhich?,"[""red"", ""blue""]",blue\n'),
+        ("[a, b, c]", "q,a,b,c,label\nWhich?,red,blue,,blue\n"),
+    ],
+)
+def test_a_recipe_reads_answers_as_a_users_file_does(columns, rows):
+    Path("rows.csv").write_text(rows)
+    files = f"{{columns: {{texts: [q], choices: {columns}}}, splits: {{train: rows.csv}}}}"
+    Path("mine.yaml").write_text(f"name: mine\nformat: multiple-choice\nfiles: {files}\n")
+    (example,) = TaskData.locate(find_task("mine.yaml"), ".").split("train").examples
+    assert (example.choices, example.label) == (("red", "blue"), 1)
