@@ -55,6 +55,11 @@ def _keys(annotation: Any) -> list[str]:
     return [key for argument in get_args(annotation) for key in _keys(argument)]
 
 
+def as_list(names: str | Path | Iterable[str | Path]) -> list[str]:
+    """One name stands for a list of one, and not for its letters."""
+    return [str(names)] if isinstance(names, str | Path) else list(map(str, names))
+
+
 def plain_name(name: str) -> str:
     """Case and punctuation do not matter in names: SST-2 is sst2."""
     return re.sub(r"[\W_]", "", name.casefold())

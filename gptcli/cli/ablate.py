@@ -25,7 +25,8 @@ EXAMPLES = (
 def command(
     context: Context,
     studies: Annotated[
-        list[str] | None, Argument(help="table2 to table5 (the default), figure2-left, figure2-right, all, or a file.")
+        list[str] | None,
+        Argument(help="table2 to table5, figure2-left, figure2-right, all, or a file. Default: table5."),
     ] = None,
     scale: Annotated[
         str | None, Option(metavar="NAME", help="demo, cpu, gpu or paper. Default: gpu if there is one.")

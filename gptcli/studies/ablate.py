@@ -12,11 +12,12 @@ from gptcli.errors import Unavailable, UsageError
 from gptcli.files import read_json, write_json
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import default_model, describe_model, find_model
+from gptcli.records import as_list
 from gptcli.results import AblateResult
 from gptcli.settings import Execution, FinetuneSettings, PretrainSettings, require_known, resolve
 from gptcli.studies.estimate import Cost, Estimator
 from gptcli.studies.plan import Plan, choose_tasks
-from gptcli.studies.recipe import find_scale, find_studies
+from gptcli.studies.recipe import Study, find_scale, find_studies
 from gptcli.studies.report.document import Report, build_report
 from gptcli.studies.report.files import write_report
 from gptcli.studies.runner import run_all
@@ -41,7 +42,7 @@ def ablate(
     model: str | Path | None = None,
     corpus: str | Path | Sequence[str | Path] | None = None,
     data: str | Path | None = None,
-    tasks: Sequence[str] = (),
+    tasks: str | Sequence[str] = (),
     seeds: int | None = None,
     preset: str | None = None,
     keep_weights: bool = False,
@@ -55,7 +56,7 @@ def ablate(
     that only pretraining has or that is written `pretraining.<key>`.
     """
     options = {"model": model, "corpus": corpus, "data": data, "tasks": tasks, "seeds": seeds, "preset": preset}
-    plan = plan_studies(studies, scale, Path(out), settings | {"save_weights": keep_weights}, **options)
+    plan = plan_studies(studies, scale, Path(out), {"save_weights": keep_weights} | settings, **options)
     return run_studies(plan, dry_run).result
 
 
@@ -67,6 +68,8 @@ def plan_studies(
     **options: Any,
 ) -> Plan:
     """Check that all data and models can be had, before anything runs."""
+    if options.get("seeds") is not None and options["seeds"] < 1:
+        raise UsageError("--seeds must be at least 1.")
     for_pretraining, for_finetuning = _sort_settings(settings)
     _, execution = resolve(FinetuneSettings, for_finetuning)
     hardware = Hardware(execution.device, execution.precision)
@@ -75,17 +78,18 @@ def plan_studies(
     scale_name = scale_name or ("gpu" if hardware.device.type == "cuda" else "cpu")
     scale = find_scale(scale_name)
     scale = scale.model_copy(update={"preset": options.get("preset") or scale.preset})
-    found = find_studies(_as_list(studies) or ["table5"])
+    found = find_studies(as_list(studies) or ["table5"])
     _check_folder(out)
-    model, corpus = options.get("model"), _as_list(options["corpus"]) if options.get("corpus") else None
+    model, corpus = options.get("model"), as_list(options["corpus"]) if options.get("corpus") else None
     if model is None and corpus is None:
         model, corpus = (None, []) if scale.tasks else (default_model(), None)
     log.info(describe_model(model) if model else f"Model: new, from the {scale.preset} preset")
     try:
-        chosen = choose_tasks(found, scale, options.get("tasks") or (), options.get("data"))
+        chosen = choose_tasks(found, scale, as_list(options.get("tasks") or ()), options.get("data"))
         sources = WeightSources(out, scale, find_model(model) if model else None, corpus, for_pretraining)
-        layers = sources.weights({}).config.n_layer if any(study.vary for study in found) else 0
-        spread = [(study.spread(layers), tasks) for study, tasks in chosen]
+        if options.get("preset") and sources.follows_model:
+            log.warning(f"--preset has no effect: the study's own pretraining takes the settings of {model}.")
+        spread = [(study.spread(_layers_to_vary(study, sources)), tasks) for study, tasks in chosen]
         plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, options.get("seeds"), spread)
         cells = plan.cells()  # reads every split
     except Unavailable as error:
@@ -121,6 +125,14 @@ def run_studies(plan: Plan, dry_run: bool) -> Outcome:
     finally:
         report = write_report(plan, began)
     return Outcome(report.result, report)
+
+
+def _layers_to_vary(study: Study, sources: WeightSources) -> int:
+    """Asking for weights plans their pretraining, so only those that the study will use are asked for."""
+    if "all" not in study.vary.values():
+        return 0
+    weights = sources.weights(study.variants[0].pretraining)
+    return (sources.weights({}) if weights.lack else weights).config.n_layer
 
 
 def _announce(plan: Plan) -> float:
@@ -175,7 +187,3 @@ def _check_folder(out: Path) -> None:
             raise UsageError(f"The study in {out} needs a newer gptcli.")
     elif out.is_file() or (out / "run.json").exists() or any(out.glob("report.*")):
         raise UsageError(f"{out} holds something other than a study. Use another --out.")
-
-
-def _as_list(names: str | Path | Sequence[str | Path]) -> list[str]:
-    return [str(names)] if isinstance(names, str | Path) else list(map(str, names))

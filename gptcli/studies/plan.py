@@ -81,7 +81,9 @@ class Plan:
 
     def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
         recipe = task.data.task
-        for_every_run = {key: value for key, value in self.overrides.items() if key in ("steps", "max_examples")}
+        # A layer that gives one length drops the others, so --epochs has to come along with --steps.
+        keys = ["max_examples", *(["steps", "epochs"] if "steps" in self.overrides else [])]
+        for_every_run = {key: value for key, value in self.overrides.items() if key in keys}
         overrides = merge_layers(self.scale.settings, study.settings, self.overrides, variant.settings, for_every_run)
         if study.zero_shot:
             return overrides

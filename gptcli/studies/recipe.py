@@ -69,6 +69,8 @@ class Study(Recipe):
             raise ValueError("two variants have the same name")
         if "seed" in {*self.vary, *self.settings, *(key for variant in self.variants for key in variant.settings)}:
             raise ValueError("seeds are set with seeds: N or --seeds N, not as a setting")
+        if self.zero_shot and self.claims:
+            raise ValueError("claims compare fine-tuned variants, so a zero_shot study cannot have them")
         if (self.figure == "layers" and "transfer_layers" not in self.vary) or (
             self.figure == "updates" and not self.zero_shot
         ):

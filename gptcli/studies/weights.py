@@ -69,6 +69,11 @@ class WeightSources:
         return self._found[key]
 
     @property
+    def follows_model(self) -> bool:
+        """Tell whether the given model's own run supplies the pretraining settings, in place of the preset."""
+        return self._record is not None
+
+    @property
     def matches_model(self) -> bool:
         """Tell whether every pretraining of the study's own has the given model's text and token budget."""
         record = self._record

@@ -187,3 +187,35 @@ def test_missing_data_is_found_before_anything_runs(ablate, published):
 def test_the_demo_scale_needs_no_data():
     cells = run_json("ablate", "--scale", "demo", "--steps", 2, "--seeds", 1, "--max-examples", 12)["cells"]
     assert [(cell["task"], cell["status"]) for cell in cells] == [("docstrings", "done")] * 4
+
+
+def test_of_steps_and_epochs_the_shorter_holds(pretrained, published):
+    flags = ["--model", pretrained, "--data", published, "--tasks", "rte", "--batch-size", 4]
+    (cell,) = run_json("ablate", "table2", *flags, "--steps", 50, "--epochs", 1)["cells"]
+    assert records(cell)[0]["result"]["steps"] == 3  # 11 examples
+
+
+def test_a_study_pretrains_only_what_its_variants_use(ablate):
+    Path("deep.yaml").write_text(
+        "tasks: [rte]\nvariants: [{name: deep, pretraining: {layers: 3}}]\nvary: {transfer_layers: all}\n"
+    )
+    assert (
+        len(run_json(*ablate, "deep.yaml")["cells"]) == 4 and len(list(Path("runs/ablate/pretraining").glob("*/"))) == 1
+    )
+
+
+@pytest.mark.parametrize("kind", ["splits: [dev, train]", "zero_shot: true"])
+def test_an_average_is_of_its_own_rows_reported_scores(ablate, kind):
+    Path("mine.yaml").write_text(f"tasks: [sst2, race]\naverage: true\n{kind}\n")
+    cells = [cell for cell in run_json(*ablate, "mine.yaml")["cells"] if cell["split"] != "train"]
+    averages = re.findall(r"^\| default[^|]*\| ([\d.]+)", Path("runs/ablate/report.md").read_text(), re.MULTILINE)
+    steps = dict.fromkeys(cell["step"] for cell in cells)
+    expected = [50 * sum(cell["metrics"]["accuracy"] for cell in cells if cell["step"] == step) for step in steps]
+    assert list(map(float, averages)) == pytest.approx(expected, abs=0.051)
+
+
+def test_what_a_study_cannot_do_is_said(pretrained, published):
+    flags = ["--model", pretrained, "--data", published, "--dry-run"]
+    assert "--preset has no effect" in run("ablate", "--tasks", "rte", "--preset", "small", *flags).stderr
+    Path("mine.yaml").write_text("tasks: [sst2]\nzero_shot: true\nclaims: [{text: a, better: last, worse: first}]\n")
+    assert "cannot have them" in error_of("ablate", "mine.yaml", *flags)

@@ -49,8 +49,11 @@ class Column:
     def baseline(self) -> float | None:
         return next((score.baseline.get(self.metric) for score in self.scores if score.status == "done"), None)
 
+    def scores_of(self, variant: Variant, step: int | None) -> list[CellScore]:
+        return [score for score in self.scores if (score.variant, score.step) == (variant.name, step)]
+
     def summary(self, variant: Variant, step: int | None = None) -> Summary:
-        return Summary.of([s for s in self.scores if (s.variant, s.step) == (variant.name, step)], self.metric)
+        return Summary.of(self.scores_of(variant, step), self.metric)
 
     def paper(self, variant: Variant) -> float | None:
         part = self.part or next((part for part in self.task.parts if self.split.endswith(f"_{part}")), None)
@@ -90,7 +93,7 @@ class StudyScores:
     def wide(self) -> Grid:
         """Variants down and tasks across, as in the paper."""
         columns, rows, muted = self.columns(), list[list[str]](), set[int]()
-        has_average = self.study.average and len(columns) > 1
+        has_average = self.has_average
 
         def reference(title: str, values: list[float | None], average: float | None) -> None:
             if any(value is not None for value in values):
@@ -100,10 +103,10 @@ class StudyScores:
 
         for title, variant, step in self.lines():
             cells = [column.summary(variant, step).text(not self.study.zero_shot) for column in columns]
-            rows.append([title, *([self.average(variant).text()] if has_average else []), *cells])
+            rows.append([title, *([self.average(variant, step).text()] if has_average else []), *cells])
             reference("in the paper (test)", [column.paper(variant) for column in columns], self.paper_average(variant))
-        baselines = [column.baseline for column in columns]
-        reference(self.baseline_name, baselines, mean_of_all(baselines))
+        average = mean_of_all([column.baseline for column in self.averaged_columns()])
+        reference(self.baseline_name, [column.baseline for column in columns], average)
         header = ["", *["Average"] * has_average, *(f"{column.title}\n{column.details}" for column in columns)]
         return Grid(header, rows, muted=muted)
 
@@ -118,21 +121,30 @@ class StudyScores:
                 score = column.summary(variant, step).text(not self.study.zero_shot)
                 references = (format_metric(column.metric, value) for value in (column.paper(variant), column.baseline))
                 rows.append([names[number] if number < len(names) else "", title, score, *references])
-        if self.study.average and len(columns) > 1:
-            for number, (title, variant, _) in enumerate(self.lines()):
+        if self.has_average:
+            for number, (title, variant, step) in enumerate(self.lines()):
                 paper = format_metric("", self.paper_average(variant))
-                rows.append(["" if number else "Average", title, self.average(variant).text(), paper, ""])
+                rows.append(["" if number else "Average", title, self.average(variant, step).text(), paper, ""])
         return Grid(["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2)
+
+    def averaged_columns(self) -> list[Column]:
+        """Return each task's first split, which is the one that claims use too."""
+        columns = self.columns()
+        return [next(column for column in columns if column.task is task) for task in self.tasks]
+
+    @property
+    def has_average(self) -> bool:
+        return self.study.average and len(self.tasks) > 1
 
     def paper_average(self, variant: Variant) -> float | None:
         if variant.paper_average and [task.name for task in self.tasks] == self.study.tasks:
             return variant.paper_average
-        return mean_of_all([column.paper(variant) for column in self.columns()])
+        return mean_of_all([column.paper(variant) for column in self.averaged_columns()])
 
-    def average(self, variant: Variant) -> Summary:
+    def average(self, variant: Variant, step: int | None) -> Summary:
         """The unweighted mean over tasks, for each seed that has them all."""
         by_seed: dict[int | None, list[float | None]] = {}
-        own = [(column, score) for column in self.columns() for score in column.scores if score.variant == variant.name]
+        own = [(column, score) for column in self.averaged_columns() for score in column.scores_of(variant, step)]
         for column, score in own:
             by_seed.setdefault(score.seed, []).append(score.metrics.get(column.metric))
         values = [mean for found in by_seed.values() if (mean := mean_of_all(found)) is not None]
