@@ -24,7 +24,7 @@ EXAMPLES = (
 )
 _TEXT = "Perplexity"
 _FLAGS_OF_MODE = {
-    "--text": {"context", "stride", "unwrap"},
+    "--text": {"context", "stride", "unwrap", "text_columns"},
     "--zero-shot": {"task", "data", "split", "max_examples"},
     "--file": {"task", "file", "text_columns", "choice_columns", "label_column", "max_examples"},
     "scoring a split": {"task", "data", "split", "max_examples", "out"},
@@ -34,9 +34,13 @@ _FLAGS_OF_MODE = {
 def command(
     cli_context: Context,
     model: Annotated[str, Argument(help="A run folder. With --text or --zero-shot, any language model.")],
-    task: Annotated[str | None, Option(metavar="NAME|FILE", help="Default: the task that it was trained on.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="Default: its own, or with --zero-shot all four.")
+    ] = None,
     data: o.Data = None,
-    split: Annotated[str | None, Option(metavar="S", help="train, dev (the default), test, dev_matched, …")] = None,
+    split: Annotated[
+        str | None, Option(metavar="S", help="train, dev, test, … Default: dev, or with --zero-shot each task's own.")
+    ] = None,
     zero_shot: Annotated[
         bool, Option("--zero-shot", metavar="", help="Apply the paper's four zero-shot rules.")
     ] = False,
@@ -70,7 +74,10 @@ def command(
 
         result: Any
         if text:
-            result = evaluate_text(model, text, **flags)
+            columns = flags.pop("text_columns", [None])
+            if len(columns) > 1:
+                raise UsageError("--text reads one field. Give --text-column once.")
+            result = evaluate_text(model, text, text_column=columns[0], **flags)
             report = _text_report(result)
         elif zero_shot:
             result = evaluate_zero_shot(model, tasks=flags.pop("task").split(",") if task else (), **flags)

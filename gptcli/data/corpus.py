@@ -24,6 +24,7 @@ _BLOCK_CHARS = 32_768
 _LARGEST_METADATA_BYTES = 20_000_000
 _TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
 _TEXT_COLUMNS = ("text", "content", "document", "body", "article", "sentence")
+_HOW_TO_NAME_A_FIELD = "--set text_column=NAME, or in eval, --text-column NAME"
 _OUTPUT_MARKERS = {"run.json", "study.json", "model.safetensors"}
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
@@ -97,7 +98,9 @@ def find_corpus(sources: Sequence[str | Path], *, text_column: str | None = None
     if repeats := len(files) - len(by_content):
         log.warning(f"{repeats:,} of the files repeat another, and are read once, so that held-out text stays unseen.")
     shards = [shard["filename"] for name in datasets for shard in _load_dataset(name).cache_files]
-    contents = [*by_content, *_fingerprints(shards)] if sources else builtin_text.corpus_documents()
+    # The same bytes give other text as a table than as plain text.
+    of_files = [content + _table_suffix(Path(file)) for content, file in by_content.items()]
+    contents = [*of_files, *_fingerprints(shards)] if sources else builtin_text.corpus_documents()
     size = sum(Path(file).stat().st_size for file in chain(by_content.values(), shards))
     return Corpus(
         files=tuple(by_content.values()),
@@ -127,7 +130,7 @@ def _files_in(folder: Path, text_column: str | None) -> list[str]:
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
             if path.is_file() and path.stat().st_size:
                 (left_out if _is_unreadable(path) or _is_metadata(path, text_column) else found).append(str(path))
-    kinds = "binary files, runs, and tables with no text field (--set text_column=NAME)"
+    kinds = f"binary files, runs, and tables with no text field (name one with {_HOW_TO_NAME_A_FIELD})"
     if not found:
         raise UsageError(f"The folder {folder} has no text to read, leaving out {kinds}.")
     if left_out:
@@ -146,8 +149,13 @@ def _is_metadata(path: Path, text_column: str | None) -> bool:
     return _find_text_column(columns, text_column) is None
 
 
+def _table_suffix(path: Path) -> str:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in _TABLE_SUFFIXES else ""
+
+
 def _is_table(path: Path) -> bool:
-    return Path(path.name.lower().removesuffix(".gz")).suffix in _TABLE_SUFFIXES
+    return bool(_table_suffix(path))
 
 
 def _is_unreadable(path: Path) -> bool:
@@ -179,7 +187,7 @@ def _text_column(columns: list[str], asked: str | None, source: str) -> str:
     if (column := _find_text_column(columns, asked)) is None:
         raise UsageError(
             f'{source} has no field named "{asked or "text"}". Its fields are: {", ".join(columns)}. '
-            "Name the one to read: --set text_column=NAME"
+            f"Name the one to read: {_HOW_TO_NAME_A_FIELD}"
         )
     return column
 

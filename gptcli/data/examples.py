@@ -40,6 +40,7 @@ class Layout(Record):
 
     Attributes:
         choice_columns: One column for each answer, or a single column that holds a list.
+        choices_were_named: Flags gave those columns, so others of the same run are not answers.
         labels: The class names as the user spelt them. Empty in regression and multiple choice.
         answer_style: How a multiple-choice label names its answer.
     """
@@ -48,6 +49,7 @@ class Layout(Record):
     text_columns: list[str]
     label_column: str
     choice_columns: list[str] = []
+    choices_were_named: bool = False
     labels: list[str] = []
     regression: bool = False
     answer_style: AnswerStyle | None = None

@@ -1,6 +1,7 @@
 """Work out the task that a user's table poses. What is not clear from the file is an error that names the flag."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from gptcli.data import column_roles
 from gptcli.data.answers import STYLE_NAMES, infer_answer_style
@@ -9,7 +10,7 @@ from gptcli.data.examples import Format, Layout, text_counts
 from gptcli.data.labels import MAX_CLASSES, count_labels, label_key
 from gptcli.data.tables import Table
 from gptcli.data.tables.cells import excerpt, number_readings
-from gptcli.errors import UsageError
+from gptcli.errors import UsageError, suggest
 
 # More different numbers than this may as well be measurements as the numbers of classes.
 _FEW_NUMBERS = 20
@@ -42,11 +43,19 @@ def infer_layout(
     texts = texts or column_roles.choose_text_columns(table, free(), format)
     if format == "multiple-choice":
         style = infer_answer_style(table, label, choices)
-        return Layout(format=format, text_columns=texts, label_column=label, choice_columns=choices, answer_style=style)
+        return Layout(
+            format=format,
+            text_columns=texts,
+            label_column=label,
+            choice_columns=choices,
+            choices_were_named=bool(choice_columns),
+            answer_style=style,
+        )
 
     counts = count_labels(table, label)
     regression = regression or _is_regression(table, label, counts, format)
-    _check_has_header(table, texts, label, counts, regression)
+    if not label_column:
+        _check_has_header(table, texts, label, counts, regression)
     _check_labels(table, label, counts, regression)
     return Layout(
         format=format or _infer_format(table, texts, regression),
@@ -79,6 +88,8 @@ def describe_layout(layout: Layout) -> str:
 def _check_flags(
     format: Format | None, texts: list[str], label: str | None, choices: list[str], regression: bool
 ) -> None:
+    if format is not None and format not in get_args(Format):
+        raise UsageError(f'There is no format "{format}". {suggest(format, get_args(Format))}')
     named = [*texts, *choices, label]
     if repeated := [name for name in named if named.count(name) > 1]:
         raise UsageError(f'The column "{repeated[0]}" is named twice. Give each column one role.')
@@ -127,7 +138,8 @@ def _check_has_header(table: Table, texts: list[str], label: str, counts: dict[s
     if is_a_label and not has_real_name:
         raise UsageError(
             f"{table.path} seems to have no header: its first row has the label {excerpt(label)}. "
-            'Add a first row that names the columns, such as "text" and "label".'
+            'Add a first row that names the columns, such as "text" and "label". '
+            "If that row is the header, name the column with --label-column."
         )
 
 

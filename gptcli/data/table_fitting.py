@@ -3,16 +3,23 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gptcli.data import column_roles
 from gptcli.data.examples import AnswerStyle, Layout, text_counts
 from gptcli.data.labels import clean_text, count_labels, label_key
-from gptcli.data.tables import Row, Table
+from gptcli.data.tables import Row, Table, open_table
 from gptcli.data.tasks import Source, Task
 from gptcli.errors import UsageError
 
 log = logging.getLogger(__name__)
 _STYLE_OF_FIRST_ANSWER: dict[str, AnswerStyle] = {"A": "letter", "0": "position-from-0", "1": "position-from-1"}
+
+
+def open_for(task: Task, path: Path, text_columns: Sequence[str]) -> Table:
+    """Open a file at the sheet and the header row that have the columns which the model reads."""
+    known = task.layout.text_columns if task.layout else _text_names(task.sources[0])
+    return open_table(path, expect=text_columns or known)
 
 
 def fit_table(
@@ -33,6 +40,7 @@ def fit_table(
         changes["label_column"] = table.column(label_column, "--label-column")
     if choice_columns:
         changes["choice_columns"] = [table.column(name, "--choice-column") for name in choice_columns]
+        changes["choices_were_named"] = True
     layout = layout.model_copy(update=changes)
     texts = [table.column(name, "--text-column") for name in text_columns] or _find_texts(table, layout)
     if len(texts) not in text_counts(layout.format):

@@ -102,8 +102,8 @@ def _read_text(table: Table, row: Row, column: str) -> str:
 def _match_choice_columns(table: Table, layout: Layout) -> list[str]:
     """Match the answers' columns by name. A file may have more or fewer of them than the training file."""
     known = list(map(fold, layout.choice_columns))
-    if not known:
-        return []
+    if not known or (layout.choices_were_named and all(map(table.has_column, known))):
+        return [table.column(name) for name in layout.choice_columns]
     other_roles = set(map(fold, [*layout.text_columns, layout.label_column]))
     found = find_choice_columns([name for name in table.columns if fold(name) not in other_roles])
     is_same_run = all(fold(name) == other for name, other in zip(found, known, strict=False))

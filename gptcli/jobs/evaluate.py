@@ -10,14 +10,14 @@ import numpy as np
 from gptcli.data.corpus import find_corpus
 from gptcli.data.labels import label_key
 from gptcli.data.splits import Split, TaskData, labelled_examples, take_sample
-from gptcli.data.table_fitting import fit_table, with_labels_as_spelt
-from gptcli.data.tables import open_table, write_table
+from gptcli.data.table_fitting import fit_table, open_for, with_labels_as_spelt
+from gptcli.data.tables import write_table
 from gptcli.data.tasks import Task, find_task
 from gptcli.data.token_cache import tokenise
 from gptcli.errors import RunError, UsageError
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import StoredModel, describe_model, find_model
-from gptcli.records import builtin_recipes
+from gptcli.records import as_list, builtin_recipes
 from gptcli.results import Score, TextScore, ZeroShotResult
 from gptcli.scoring.perplexity import perplexity, text_loss
 from gptcli.scoring.scores import score_predictions
@@ -45,6 +45,7 @@ def evaluate(
 
     A split without labels gets no score. Its predictions are written to the folder `out`, ready to submit.
     """
+    _check_cap(max_examples)
     hardware, stored = Hardware(device, precision), find_model(model)
     log.info(stored.describe())
     own = stored.task
@@ -54,7 +55,8 @@ def evaluate(
     def read() -> Split:
         if file is None:
             return _read_split(stored, scored_task, data, split, max_examples)
-        table, layout = fit_table(scored_task, open_table(Path(file)), text_columns, choice_columns, label_column)
+        texts, choices = as_list(text_columns), as_list(choice_columns)
+        table, layout = fit_table(scored_task, open_for(scored_task, Path(file), texts), texts, choices, label_column)
         examples = labelled_examples(table, with_labels_as_spelt(scored_task, table, layout))
         return Split(Path(file).name, take_sample(examples, max_examples)[0], len(examples))
 
@@ -80,13 +82,14 @@ def evaluate_text(
     context: int | None = None,
     stride: int | None = None,
     unwrap: bool = False,
+    text_column: str | None = None,
     device: str = "auto",
     precision: str = "auto",
 ) -> TextScore:
     """Score every token of a text after the first, once. `stride` defaults to the context: windows do not overlap."""
     hardware = Hardware(device, precision)
     log.info(describe_model(model))
-    corpus = hardware.on_main(lambda: find_corpus([text] if isinstance(text, str | Path) else text, unwrap=unwrap))
+    corpus = hardware.on_main(lambda: find_corpus(as_list(text), text_column=text_column, unwrap=unwrap))
     stored = find_model(model)
     longest = stored.config.n_positions
     context = longest if context is None else context
@@ -121,9 +124,10 @@ def evaluate_zero_shot(
     precision: str = "auto",
 ) -> ZeroShotResult:
     """Apply the zero-shot rule of each task, by default the paper's four, on the split that studies report."""
+    _check_cap(max_examples)
     hardware = Hardware(device, precision)
     log.info(describe_model(model))
-    recipes = [find_task(name) for name in tasks or builtin_recipes("task")]
+    recipes = [find_task(name) for name in as_list(tasks) or builtin_recipes("task")]
     if not tasks:
         recipes = [task for task in recipes if task.zero_shot and task.zero_shot.ceiling]
     work = hardware.on_main(
@@ -156,6 +160,11 @@ def zero_shot_splits(data: TaskData, split: str | None, max_examples: int | None
     if scored.name == "train":
         raise UsageError(f"The threshold of {task.display_name} is set on train, so train cannot be the scored split.")
     return scored, data.split("train", max_examples)
+
+
+def _check_cap(max_examples: int | None) -> None:
+    if max_examples is not None and max_examples < 1:
+        raise UsageError("--max-examples must be at least 1.")
 
 
 def _read_split(stored: StoredModel, task: Task, data: str | Path | None, name: str, max_examples: int | None) -> Split:
@@ -203,11 +212,7 @@ def _write_submission(task: Task, split: Split, values: Sequence[float], folder:
         with write_table(path, ["index", "prediction"]) as write:
             for example, value in zip(split.examples, values, strict=True):
                 if example.part == part:
-                    write(
-                        [
-                            example.index,
-                            spellings[int(value)] if spellings else round(float(np.clip(value, *bounds)), 3),
-                        ]
-                    )
+                    prediction = spellings[int(value)] if spellings else round(float(np.clip(value, *bounds)), 3)
+                    write([example.index, prediction])
         written.append(str(path))
     return written

@@ -33,6 +33,7 @@ from gptcli.jobs.models import (
 )
 from gptcli.model.task_models import TaskModel
 from gptcli.model.transfer import start_task_model
+from gptcli.records import as_list
 from gptcli.results import FinetuneResult
 from gptcli.scoring.predictions import Predictions, Predictor
 from gptcli.scoring.scores import score_predictions
@@ -87,8 +88,8 @@ def finetune(
     **settings: Any,
 ) -> FinetuneResult:
     """Train, resume or report a run on a recipe (`task`) or your own file (`train`), with any `settings`."""
-    choices = {"format": format, "text_columns": text_columns, "label_column": label_column}
-    choices |= {"choice_columns": choice_columns, "regression": regression}  # type: ignore[dict-item]
+    choices = {"format": format, "text_columns": as_list(text_columns), "label_column": label_column}
+    choices |= {"choice_columns": as_list(choice_columns), "regression": regression}  # type: ignore[dict-item]
     if (task is None) == (train is None):
         raise UsageError("Give either --task (see `gptcli recipes list`) or --train with a file of your own.")
     if task is not None and (dev or any(choices.values())):

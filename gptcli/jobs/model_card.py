@@ -9,7 +9,7 @@ from gptcli.results import FinetuneResult, PretrainResult, Score, format_metric
 from gptcli.settings import Training
 from gptcli.training.optimizer import peak_rate
 
-_METHOD = 'the method of Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
+_PAPER = 'Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training"'
 
 
 def markdown_text(text: str) -> str:
@@ -28,7 +28,7 @@ def card(config: GptcliConfig, facts: str, usage: str) -> str:
         f"---\nlibrary_name: transformers\npipeline_tag: text-{'classification' if is_classifier else 'generation'}\n"
         f"tags: [gptcli]\n---\n\n# {'Fine-tuned' if is_classifier else 'Language'} model\n\n"
         f"{shape}, with width {config.n_embd}, context {config.n_positions} and a vocabulary of {config.vocab_size:,}, "
-        f"made with gptcli by {_METHOD}.{tokens}\n\n{facts}\n\n## Use\n\n{usage}\n"
+        f"made with gptcli, a tool that follows {_PAPER}.{tokens}\n\n{facts}\n\n## Use\n\n{usage}\n"
     )
 
 
@@ -77,7 +77,11 @@ def export_card(config: GptcliConfig, run: dict[str, Any] | None, name: str) -> 
 
 
 def _where_settings_are(settings: Training, steps: int) -> str:
-    summary = f"Batch {settings.batch_size}, rate {peak_rate(settings, steps):.3g}, seed {settings.seed}"
+    optimizer = "Muon with AdamW, which departs from the paper" if settings.optimizer == "muon" else "AdamW"
+    summary = (
+        f"{optimizer}. Batch {settings.batch_size}, rate {peak_rate(settings, steps):.3g}, "
+        f"dropout {settings.dropout:g}, seed {settings.seed}"
+    )
     return f"\n\n## Training\n\n{summary}. `run.json` has every setting.\n\n![Loss curves](loss.png)"
 
 

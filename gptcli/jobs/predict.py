@@ -6,12 +6,13 @@ from itertools import islice
 from pathlib import Path
 
 from gptcli import progress
-from gptcli.data.table_fitting import fit_table
-from gptcli.data.tables import open_table, write_table
+from gptcli.data.table_fitting import fit_table, open_for
+from gptcli.data.tables import write_table
 from gptcli.data.user_files import read_examples, spell_label
 from gptcli.errors import UsageError
 from gptcli.hardware import Hardware
 from gptcli.jobs.models import find_model
+from gptcli.records import as_list
 from gptcli.results import PredictResult
 
 log = logging.getLogger(__name__)
@@ -30,13 +31,14 @@ def predict(
 ) -> PredictResult:
     """Write `file` to `out` with `prediction` and `confidence` added. Only `batch_size` rows are in memory at once."""
     file, out = Path(file), Path(out)
+    text_columns, choice_columns = as_list(text_columns), as_list(choice_columns)
     if batch_size < 1:
         raise UsageError("--batch-size must be at least 1.")
     hardware, stored = Hardware(device, precision), find_model(model)
     if hardware.processes > 1:
         raise UsageError("predict runs in one process. Start it without a launcher.")
     log.info(stored.describe())
-    original = open_table(file, expect=text_columns or (stored.task.layout.text_columns if stored.task.layout else ()))
+    original = open_for(stored.task, file, text_columns)
     if out.exists() and out.samefile(file):
         raise UsageError(f"--out {out} is the input file, which predict never overwrites. Name another file.")
     table, layout = fit_table(stored.task, original, text_columns, choice_columns)

@@ -30,13 +30,14 @@ from gptcli.jobs.models import (
     special_token_ids,
 )
 from gptcli.model import GptcliConfig, GptcliForCausalLM
-from gptcli.records import Preset, find_recipe, read_recipe
+from gptcli.records import Preset, as_list, find_recipe, read_recipe
 from gptcli.results import PretrainResult
 from gptcli.scoring.perplexity import perplexity, text_loss
 from gptcli.settings import PAPER_FINETUNE_LR, Execution, PretrainSettings, resolve
 from gptcli.training.curves import draw_losses
 from gptcli.training.logbook import read_log
 from gptcli.training.loop import Loop
+from gptcli.training.optimizer import peak_rate
 from gptcli.training.run import Run, open_run
 
 log = logging.getLogger(__name__)
@@ -79,8 +80,7 @@ def pretrain(
     **settings: Any,
 ) -> PretrainResult:
     """Train, resume or report the run in `out`. No corpus means the built-in text. `settings` override the preset."""
-    sources = [corpus] if isinstance(corpus, str | Path) else corpus
-    return run_pretraining(plan_pretraining(sources, preset, tokenizer, model, settings), Path(out), overwrite)
+    return run_pretraining(plan_pretraining(as_list(corpus), preset, tokenizer, model, settings), Path(out), overwrite)
 
 
 def plan_pretraining(
@@ -176,7 +176,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         sample_of_text = [stripe[: settings.context + 1] for stripe in held_out]
         loss, _ = text_loss(model, sample_of_text, settings.context, settings.context, hardware)
         if step == 4 * interval and step < loop.steps:
-            _warn_if_stuck(loss, tokens.unigram_loss, f"After {step:,} updates the")
+            _warn_if_stuck(loss, tokens.unigram_loss, peak_rate(settings, loop.steps), f"After {step:,} updates the")
         return {"val_sample_loss": loss}
 
     inputs = {"corpus": plan.sources, "model": plan.start and plan.start.name}
@@ -186,7 +186,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     val_loss, val_tokens = text_loss(model, held_out, settings.context, settings.context, hardware, "Validating")
     if not math.isfinite(val_loss):
         raise RunError(f"The held-out loss is not finite after step {state.step}, so nothing was saved. Lower --lr.")
-    _warn_if_stuck(val_loss, tokens.unigram_loss, "The")
+    _warn_if_stuck(val_loss, tokens.unigram_loss, peak_rate(settings, state.step), "The")
     prompt = [int(token) for token in held_out[len(held_out) // 2][:4]]
     result = PretrainResult(
         out=str(out),
@@ -240,9 +240,9 @@ def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausal
     return model
 
 
-def _warn_if_stuck(loss: float, unigram_loss: float, opening: str) -> None:
+def _warn_if_stuck(loss: float, unigram_loss: float, rate: float, opening: str) -> None:
     if loss > unigram_loss - _NEAR_UNIGRAM:
         log.warning(
             f"{opening} held-out loss is {loss:.2f}, and token frequencies alone give {unigram_loss:.2f} (the unigram "
-            "loss). The run is too short, or it is stuck: then lower --lr, or warm up longer with --set warmup=0.2."
+            f"loss). The run is too short, or it is stuck: then give an --lr below {rate:.3g}, or a longer warmup."
         )

@@ -1,10 +1,11 @@
 import tracemalloc
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from gptcli import api
-from tests.support import error_of, read_lines, read_rows, run, run_json, task_rows, write_rows, write_task
+from tests.support import error_of, read_lines, read_rows, run, run_json, task_rows, weights_of, write_rows, write_task
 
 
 @pytest.mark.parametrize("kind", ["classification", "entailment", "similarity", "multiple-choice", "regression"])
@@ -99,3 +100,51 @@ def test_eval_refuses_to_rebuild_the_held_out_rows_of_a_changed_file(pretrained)
     run("finetune", "--train", write_task("task.csv", "classification", 40), "--model", pretrained, "--steps", 1)
     write_task("task.csv", "classification", 45)
     assert "has changed" in error_of("eval", "runs/task")
+
+
+def test_answers_named_by_flags_are_the_only_answers(pretrained):
+    rows = [row for row in task_rows("multiple-choice", 60) if row["answer"] != "C"]
+    write_rows("three.csv", rows)
+    write_rows("two.csv", [{key: row[key] for key in row if key != "option_c"} for row in rows])
+    flags = ["--model", pretrained, "--steps", 2, "--choice-column", "option_a", "--choice-column", "option_b"]
+    flags += ["--text-column", "passage", "--text-column", "question"]
+    for name in ("two", "three"):
+        run("finetune", "--train", f"{name}.csv", *flags)
+        run("predict", f"runs/{name}", f"{name}.csv", "--out", f"{name}.jsonl")
+    assert weights_of("runs/three") == weights_of("runs/two")
+    two, three = ([row["confidence"] for row in read_lines(f"{name}.jsonl")] for name in ("two", "three"))
+    assert three == two
+
+
+def test_eval_finds_the_sheet_that_training_read(pretrained):
+    workbook = openpyxl.Workbook()
+    for number in range(5):
+        workbook.active.append([f"note {number}", "by someone"])
+    sheet = workbook.create_sheet("rows")
+    for row in [("text", "label"), *(row.values() for row in task_rows("classification", 40))]:
+        sheet.append(list(row))
+    workbook.save("book.xlsx")
+    result = run_json("finetune", "--train", "book.xlsx", "--text-column", "text", "--model", pretrained, "--steps", 1)
+    assert run_json("eval", "runs/book")["metrics"] == result["metrics"]
+    assert run_json("eval", "runs/book", "--file", "book.xlsx")["examples"] == 40
+
+
+def test_from_python_one_name_is_a_list_of_one_and_a_mistake_is_a_usage_error(pretrained, classifier, published):
+    file = write_task("task.csv", "classification", 40)
+    assert api.evaluate(classifier, file=file, text_columns="text").examples == 40
+    assert api.predict(classifier, file, "out.csv", text_columns="text").rows == 40
+    assert api.evaluate_zero_shot(pretrained, tasks="sst2", data=published).task == "sst2"
+    cells = api.ablate("table2", model=pretrained, data=published, tasks="rte", dry_run=True).cells
+    assert [cell.task for cell in cells] == ["rte"]
+    with pytest.raises(api.UsageError, match='Did you mean "classification"'):
+        api.finetune(train=file, model=pretrained, text_columns="text", format="clasification")
+    with pytest.raises(api.UsageError, match="at least 1"):
+        api.evaluate(classifier, max_examples=0)
+
+
+def test_eval_scores_the_named_field_of_a_table_as_it_would_the_text(pretrained):
+    Path("plain.txt").write_text("the cat is good.")
+    write_rows("rows.csv", [{"title": "a title", "story": "the cat is good."}])
+    assert "--text-column" in error_of("eval", pretrained, "--text", "rows.csv")
+    named = run_json("eval", pretrained, "--text", "rows.csv", "--text-column", "story")
+    assert named == run_json("eval", pretrained, "--text", "plain.txt")

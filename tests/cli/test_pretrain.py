@@ -35,7 +35,7 @@ def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, publis
     first = run("pretrain", corpus, *MICRO, "--steps", 3)
     for words in ("perplexity", "Sample:", "loss.png", "--preset tiny-fast", "Next: gptcli finetune --task rte"):
         assert words in first.stdout
-    assert "the unigram loss" in first.stderr
+    assert "the unigram loss" in first.stderr and f"--lr below {4e-3 / 140:.3g}," in first.stderr
     second = run("finetune", "--task", "rte")
     assert second.stderr.startswith("Model: runs/pretrain (2 layers, width 48, pretrained on 1,152 tokens)")
     for words in (

@@ -162,3 +162,10 @@ def test_the_scored_built_in_paragraphs_are_kept_out_of_pretraining_and_of_train
     text, dev, train = "\n".join(builtin_text.corpus_documents()), *map(builtin_text.task_rows, ("dev", "train"))
     assert (len(dev), len(train)) == (240, 120) and len(text) > 500_000
     assert not any(paragraph in text for paragraph, _ in dev) and not set(dev) & set(train)
+
+
+def test_the_same_bytes_as_a_table_and_as_text_do_not_share_cached_tokens():
+    line = '{"text": "the cat is good."}\n'
+    for name, text in (("same.txt", line), ("same.jsonl", "the cat is good.")):
+        Path(name).write_text(line)
+        assert TOKENIZER.decode(tokenise(find_corpus([name]), TOKENIZER).ids.tolist()) == text

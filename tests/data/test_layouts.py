@@ -113,3 +113,10 @@ def test_answer_style(infer, labels, style):
 def test_what_is_unclear_is_refused_with_the_way_out(infer, columns, flags, message):
     with pytest.raises(UsageError, match=f"(?s){message}"):
         infer(columns, **flags)
+
+
+def test_a_header_that_is_also_a_label_is_accepted_once_it_is_named(infer):
+    columns = {"email": TEXTS, "spam": ["spam", "ham"] * 15}
+    with pytest.raises(UsageError, match="--label-column"):
+        infer(columns)
+    assert sorted(infer(columns, label_column="spam").labels) == ["ham", "spam"]
