@@ -8,13 +8,11 @@ DATA ?= data
 install: .venv/installed
 
 # torch goes first and alone, so that no other package pulls in a different build of it.
-# pip would compile bytecode on one core, libraries' own tests included. Files for other Pythons do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11, 4) and 'gptcli needs Python 3.11.4 or later: make PYTHON=...')"
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
+	$(BIN)/python -m pip install --quiet -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
 demo: export GPTCLI_CACHE := runs/demo/cache
