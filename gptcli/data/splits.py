@@ -194,7 +194,7 @@ def _examples_of(table: Table, task: Task, source: Source) -> Iterator[Example]:
 
     for number, row in enumerate(table.rows()):
         cells = [row.cells[name] for name in choice_columns]
-        if len(cells) == 1 and isinstance(cells[0], list):  # taken as it is, as RACE has some empty answers
+        if len(cells) == 1 and isinstance(cells[0], list):
             choices = tuple(map(clean_text, cells[0]))
         else:
             choices = read_choices(table, row, choice_columns) if cells else ()
