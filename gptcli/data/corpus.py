@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gptcli import hub
 from gptcli.data import builtin_text
-from gptcli.data.encoding import is_binary, open_text
+from gptcli.data.encoding import content_suffix, is_binary, open_text
 from gptcli.data.tables import cell_text, fold, open_table
 from gptcli.data.unwrap import unwrap, wrap_width
 from gptcli.errors import UsageError
@@ -150,7 +150,7 @@ def _is_metadata(path: Path, text_column: str | None) -> bool:
 
 
 def _table_suffix(path: Path) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = content_suffix(path)
     return suffix if suffix in _TABLE_SUFFIXES else ""
 
 

@@ -39,6 +39,11 @@ def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("gptcli-windows-1252", _read_as_windows_1252)
 
 
+def content_suffix(path: Path) -> str:
+    """Return the suffix of what a file holds, in lower case: ".csv" for both a.CSV and a.csv.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def open_text(path: Path, *, newline: str | None = None) -> TextIO:
     """Open a file as a stream of text, without its byte-order mark. `newline` is as for `open`.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from gptcli.data.encoding import open_text
+from gptcli.data.encoding import content_suffix, open_text
 from gptcli.data.tables.delimited import open_delimited
 from gptcli.data.tables.json_objects import open_json
 from gptcli.data.tables.parquet import open_parquet
@@ -35,7 +35,7 @@ def open_table(
         return open_xlsx(path, header, expect)
     if signature == b"\xd0\xcf\x11\xe0":
         raise UsageError(f"{path} is an xls workbook, or has a password. Save it as xlsx or CSV, with no password.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = content_suffix(path)
     with open_text(path) as stream:
         start = stream.read(4_096)
     if suffix in (".json", ".jsonl", ".ndjson") or (re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', start) and not header):
