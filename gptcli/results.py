@@ -47,6 +47,7 @@ class Score(Result):
     examples: int
     split_examples: int
     metrics: Metrics
+    metric_examples: dict[str, int] = {}  # for each metric that covers only a part of `examples`
     baseline: Metrics = {}  # always answering with this split's most common label, or chance in zero-shot
     paper: Metrics = {}  # on the paper's test set
     truncated: int = 0
@@ -126,6 +127,7 @@ class CellScore(Result):
     metrics: Metrics = {}
     baseline: Metrics = {}
     examples: int | None = None
+    metric_examples: dict[str, int] = {}
     split_examples: int | None = None
     train_examples: int | None = None
     predicts_one_class: bool = False

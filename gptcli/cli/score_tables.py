@@ -43,8 +43,10 @@ def score_report(score: Score) -> list[RenderableType]:
             f"{baseline} ({score.split})": score.baseline,
         }
         columns |= {"Paper (test)": score.paper} if score.paper else {}
+        titles = {name: f"{name}, {count:,} examples" for name, count in score.metric_examples.items()}
         rows = [
-            [name, *(format_metric(name, values.get(name)) for values in columns.values())] for name in score.metrics
+            [titles.get(name, name), *(format_metric(name, values.get(name)) for values in columns.values())]
+            for name in score.metrics
         ]
         items += [table([score.task, *columns], rows)]
     else:

@@ -87,7 +87,9 @@ def _where_settings_are(settings: Training, steps: int) -> str:
 
 def _rows(score: Score) -> list[str]:
     size = f"{score.examples:,}" + (f" of {score.split_examples:,}" if score.examples < score.split_examples else "")
+    sizes = {name: f"{count:,}" for name, count in score.metric_examples.items()}
+    split = markdown_text(score.split)
     return [
-        f"| {markdown_text(score.split)} | {size} | {markdown_text(name)} | {format_metric(name, value)} |"
+        f"| {split} | {sizes.get(name, size)} | {markdown_text(name)} | {format_metric(name, value)} |"
         for name, value in score.metrics.items()
     ]

@@ -20,8 +20,12 @@ def score_predictions(task: Task, split: Split, predictions: Sequence[float], tr
     confusion = np.zeros((len(task.labels), len(task.labels)), dtype=int)
     if task.labels:
         np.add.at(confusion, (np.array(truth), np.array(predictions)), 1)
+    sizes = Counter(example.part for example in split.examples)
     details = {
         "metrics": _metrics(task, split, predictions, truth),
+        "metric_examples": {
+            f"{name}_{part}": sizes[part] for part in task.parts if sizes[part] for name in task.metrics
+        },
         "baseline": _metrics(task, split, [commonest] * len(truth), truth),
         "paper": _paper_scores(task, split),
         "truncated": truncated,

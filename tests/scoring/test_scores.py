@@ -43,6 +43,7 @@ def test_regression_keeps_fractions_and_a_constant_answer_is_flagged_and_undefin
 def test_mnli_is_the_mean_of_its_parts_and_race_is_pooled():
     mnli = score("mnli", [0] * 4, [0, 1, 1, 0], ["matched"] * 3 + ["mismatched"])
     assert mnli.metrics == pytest.approx({"accuracy": 2 / 3, "accuracy_matched": 1 / 3, "accuracy_mismatched": 1})
+    assert mnli.metric_examples == {"accuracy_matched": 3, "accuracy_mismatched": 1}
     assert score("race", [0] * 4, [0, 1, 1, 0], ["high"] * 3 + ["middle"]).metrics["accuracy"] == 0.5
 
 

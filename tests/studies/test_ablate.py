@@ -90,6 +90,24 @@ def test_all_fills_every_cell_and_draws_both_figures(ablate):
         assert run_json(*shlex.split(cell["command"])[1:])["metrics"] == cell["metrics"]
 
 
+def test_a_score_on_part_of_a_split_has_that_parts_size(pretrained, published):
+    flags = ["--model", pretrained, "--data", published, "--steps", 1, "--max-examples", 4]
+    command = ["ablate", "table2", "--tasks", "mnli", "--keep-weights", *flags]
+    (cell,) = run_json(*command)["cells"]
+    sizes = {row["metric"]: row["examples"] for row in read_rows("runs/ablate/report.csv")}
+    assert sizes == {"accuracy": "8", "accuracy_matched": "4", "accuracy_mismatched": "4"}
+    assert re.findall(r"dev, (\d+)", Path("runs/ablate/report.md").read_text()) == ["4", "4", "8"]
+    assert "| dev | 4 | accuracy_matched |" in Path(cell["folder"], "README.md").read_text()
+    scored = run("eval", cell["folder"], "--data", published, "--max-examples", 4)
+    assert "accuracy_mismatched, 4 examples" in scored.stdout
+
+    record_path = Path(cell["folder"], "run.json")  # as stored before these sizes were recorded
+    record = json.loads(record_path.read_text())
+    del record["result"]["metric_examples"]
+    record_path.write_text(json.dumps(record))
+    assert run_json(*command)["cells"] == [cell | {"metric_examples": {}}]
+
+
 def test_more_seeds_or_tasks_run_only_what_is_new(ablate):
     dry = run(*ablate, "table4", "--tasks", "cola", "--dry-run")
     assert "2 runs to do" in dry.stderr and "Estimated time" in dry.stderr and not Path("runs").exists()

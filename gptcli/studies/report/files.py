@@ -13,7 +13,7 @@ from gptcli.studies.report.document import Report, build_report
 from gptcli.studies.report.figures import draw
 from gptcli.studies.report.pages import Figures, as_html, as_latex, as_markdown
 
-_CSV_FIELDS = [name for name in CellScore.model_fields if name not in ("metrics", "baseline")]
+_CSV_FIELDS = [name for name in CellScore.model_fields if name not in ("metrics", "metric_examples", "baseline")]
 
 
 def write_report(plan: Plan, since: float) -> Report:
@@ -37,6 +37,7 @@ def _write_csv(path: Path, scores: list[CellScore]) -> None:
     place = _CSV_FIELDS.index("status") + 1
     with write_table(path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:]]) as write:
         for score in scores:
-            facts = [getattr(score, name) for name in _CSV_FIELDS]
             for metric, value in (score.metrics or {"": None}).items():
+                fields = dict(score) | {"examples": score.metric_examples.get(metric, score.examples)}
+                facts = [fields[name] for name in _CSV_FIELDS]
                 write([*facts[:place], metric, value, score.baseline.get(metric), *facts[place:]])

@@ -7,7 +7,16 @@ from gptcli.records import plain_name
 from gptcli.results import CellScore, format_metric
 from gptcli.studies.plan import Cell
 
-_COPIED = ("metrics", "baseline", "examples", "split_examples", "predicts_one_class", "chosen_on_dev")
+_COPIED = {
+    "split",
+    "metrics",
+    "metric_examples",
+    "baseline",
+    "examples",
+    "split_examples",
+    "predicts_one_class",
+    "chosen_on_dev",
+}
 
 
 def scores_of(cell: Cell, since: float) -> list[CellScore]:
@@ -23,7 +32,9 @@ def scores_of(cell: Cell, since: float) -> list[CellScore]:
             by_split[plain_name(split).replace("validation", "dev")]
             for split in cell.splits[: 1 if cell.step else None]
         ]
-        return [CellScore.model_validate(facts | {key: score[key] for key in ("split", *_COPIED)}) for score in found]
+        return [
+            CellScore.model_validate(facts | {key: score[key] for key in _COPIED & score.keys()}) for score in found
+        ]
     if cell.weights.lack:
         facts |= {"status": "unavailable", "reason": cell.weights.lack}
     elif reason := work.failure(since) if work else source and source.failure(since):

@@ -41,7 +41,8 @@ class Column:
 
     @property
     def details(self) -> str:
-        sizes = sorted({score.examples for score in self.scores if score.examples}) if not self.part else []
+        counts = (score.metric_examples.get(self.metric) if self.part else score.examples for score in self.scores)
+        sizes = sorted(set(filter(None, counts)))
         where = ", ".join([self.split, *["/".join(f"{size:,}" for size in sizes)] * bool(sizes)])
         return f"{METRIC_NAMES.get(self.task.metrics[0], self.task.metrics[0])}\n{where}"
 
