@@ -185,6 +185,9 @@ def _fitted(
         [asked, {key: spell(value) for key, value in settings.items() if key not in Execution.model_fields}]
     )
     if key not in record.fits:
+        if not flags.dry_run:  # this is hard to foretell, so it comes first, and the plan is for the time left
+            for work in plan.sources.pretrainings.values():
+                work.fill_token_cache()
         budget = Budget(plan, flags.workers if plan.hardware.device.type == "cuda" else 1)
         budget.fit(seconds)  # the first fit measures the machine, which is time spent too
         record.fits[key] = budget.fit(max(seconds - (time.time() - began) - _SECONDS_TO_START, seconds / 2))
@@ -198,8 +201,8 @@ def _fitted(
     )
     for sentence in fit.unanswered:
         log.info(sentence)
-    if fit.seconds > 1.2 * seconds:
-        log.warning(f"Even the smallest study takes about {fit.seconds / 60:.1f} minutes here.")
+    if (whole := time.time() - began + fit.seconds) > 1.2 * seconds:
+        log.warning(f"That time is too short: with its set-up, this study takes about {whole / 60:.1f} minutes here.")
     return plan
 
 

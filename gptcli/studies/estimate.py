@@ -29,6 +29,7 @@ _CHARS_PER_TOKEN = 3.7
 _SECONDS_PER_RUN = 1.2  # for its metrics, picture and files
 _BYTES_SAVED_PER_SECOND = 1.5e8
 _PROBE_LENGTH = 32
+_PROBE_SECONDS = 3  # a shared machine's speed wavers by a quarter from one second to the next
 # Narrow models spend their time outside the products, and the more so the faster those are.
 _WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
 
@@ -56,6 +57,7 @@ class Estimator:
         self._hardware, self._times_updates = hardware, times_updates
         self._peak = matmul_flops_per_second(hardware)
         self._speeds: dict[object, Speed] = {}
+        self._tokens_per_second: dict[Pretraining, float] = {}
         self._lengths: dict[object, tuple[float, float]] = {}
 
     def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
@@ -63,9 +65,12 @@ class Estimator:
         by_epochs = (settings.epochs or 0) * work.plan.corpus.size_bytes / _CHARS_PER_TOKEN
         tokens = (settings.steps or 0) * settings.batch_size * settings.context or by_epochs
         flops = 3 * tokens * forward_flops(config, settings.context, True)
-        if self._times_updates:
-            return Cost(flops, tokens / pretraining_tokens_per_second(config, settings, self._hardware, 1))
-        return Cost(flops, _SECONDS_PER_RUN + flops / self._rough(config).training)
+        if not self._times_updates:
+            return Cost(flops, _SECONDS_PER_RUN + flops / self._rough(config).training)
+        if work not in self._tokens_per_second:
+            measured = pretraining_tokens_per_second(config, settings, self._hardware, _PROBE_SECONDS)
+            self._tokens_per_second[work] = measured
+        return Cost(flops, tokens / self._tokens_per_second[work])
 
     def cell(self, cell: Cell, train_examples: int | None = None) -> Cost:
         """`train_examples` asks what the cell would cost with at most that many."""
@@ -91,9 +96,15 @@ class Estimator:
         """Return the FLOPs of one example's forward pass."""
         key = (split.fingerprint, id(cell.weights), cell.settings.max_length)
         if key not in self._lengths:
-            self._lengths[key] = _length_and_copies(split, cell)
+            self._lengths[key] = _length_and_copies(split, cell, self._tokenizer(cell))
         length, copies = self._lengths[key]
         return copies * length * forward_flops(cell.weights.config, length, predicts_tokens)
+
+    def _tokenizer(self, cell: Cell) -> Tokenizer | None:
+        """A small vocabulary makes a text a third longer than the guess, so a measurement learns the real one."""
+        if cell.weights.given:
+            return cell.weights.given.tokenizer
+        return cell.weights.pretraining.tokenizer() if cell.weights.pretraining and self._times_updates else None
 
     def _rough(self, config: GptcliConfig) -> Speed:
         kind = self._hardware.device.type
@@ -110,10 +121,10 @@ class Estimator:
         return self._speeds[key]
 
 
-def _length_and_copies(split: Split, cell: Cell) -> tuple[float, float]:
-    config, given = cell.weights.config, cell.weights.given
+def _length_and_copies(split: Split, cell: Cell, tokenizer: Tokenizer | None) -> tuple[float, float]:
+    config = cell.weights.config
     texts = [" ".join([*e.texts, *e.choices]) for e in split.examples[:: max(len(split.examples) // 200, 1)]]
-    sizes = list(map(len, given.tokenizer.encode(texts))) if given else [len(t) / _CHARS_PER_TOKEN for t in texts]
+    sizes = list(map(len, tokenizer.encode(texts))) if tokenizer else [len(t) / _CHARS_PER_TOKEN for t in texts]
     lengths = [min(size + 3, cell.settings.max_length, config.n_positions) for size in sizes]
     copies = 2 if cell.task.data.task.format == "similarity" else 1
     if config.backbone == "lstm":
@@ -142,12 +153,12 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     shares = model.transformer.can_share_prefixes
     batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), len(examples), 0, 0.5, shares)
     seconds = []
-    for source in (replace(batches, batch_size=1), batches):
+    for source, patience in ((replace(batches, batch_size=1), 1), (batches, _PROBE_SECONDS)):
         with open_updates(model, source, settings, hardware, fitting_tokens(model, hardware, False)) as updates:
-            seconds.append(time_an_update(updates, patience_seconds=1))
+            seconds.append(time_an_update(updates, patience))
     per_example = max(seconds[1] - seconds[0], seconds[1] / 10) / (len(examples) - 1)
 
-    many = examples * min(math.ceil(1 / seconds[1]), 30)
+    many = examples * min(math.ceil(_PROBE_SECONDS / seconds[1]), 100)
     began = time.perf_counter()
     Predictor(model, tokenizer, length, hardware)(many)
     scoring = len(many) * length * forward_flops(shape, length, False) / (time.perf_counter() - began)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
+from gptcli.data.tokenizer import Tokenizer
 from gptcli.jobs.finetune import FinetunePlan, run_finetuning
 from gptcli.jobs.pretrain import PretrainPlan, run_pretraining
 from gptcli.records import Record, plain_name
@@ -65,6 +67,13 @@ class Pretraining(Work):
 
     def run(self) -> None:
         run_pretraining(self.plan, self.folder)
+
+    def tokenizer(self) -> Tokenizer:
+        return self.plan.tokenizer or learn_tokenizer(self.plan.corpus, self.plan.settings.vocab_size)
+
+    def fill_token_cache(self) -> None:
+        if self.result() is None:
+            tokenise(self.plan.corpus, self.tokenizer())
 
 
 class Finetuning(Work):

@@ -39,6 +39,20 @@ def test_a_measured_plan_caps_training_alone(pretrained):
     assert capped["train_examples"] == 20 and capped["examples"] == capped["split_examples"] > 300
 
 
+def test_a_plan_counts_the_tokens_of_the_tokenizer_that_the_study_will_learn(corpus, monkeypatch):
+    monkeypatch.setattr("gptcli.studies.estimate._measure", lambda *given: Speed(1e7, 1e15, 0, 0))
+    monkeypatch.setattr("gptcli.studies.estimate.pretraining_tokens_per_second", lambda *given: 1e9)
+    write_task("a.csv", "classification", 4000)
+    Path("mine.yaml").write_text("tasks: [a.csv]\nsettings: {lm_coef: 0}\n")
+
+    def examples_that_fit(vocab_size):
+        model = ["--corpus", corpus, "--preset", "tiny", *sets(width=16, vocab_size=vocab_size)]
+        said = run("ablate", "mine.yaml", *model, "--minutes", 2, "--seeds", 1, "--dry-run").stderr
+        return int(re.search(r"up to ([\d,]+) training", said)[1].replace(",", ""))
+
+    assert examples_that_fit(400) > 2 * examples_that_fit(257)  # where every byte is a token
+
+
 def test_workers_are_started_and_each_cell_is_run_by_one_of_them(pretrained, published):
     command = ["ablate", "table4", "--tasks", "cola,mrpc", "--model", pretrained, "--data", published, "--steps", 1]
     done = run(*command, "--workers", 2, "--json")
