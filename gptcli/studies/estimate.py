@@ -1,6 +1,7 @@
 """How long a study's runs take: their FLOPs, at this machine's speed."""
 
 import math
+import random
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,7 @@ from gptcli.training.updates import open_updates
 _CHARS_PER_TOKEN = 3.7
 _SECONDS_PER_RUN = 1.2  # for its metrics, picture and files
 _BYTES_SAVED_PER_SECOND = 1.5e8
-_PROBE_LENGTH = 32
+_PROBE_LENGTHS, _PROBE_EXAMPLES = range(16, 49), 3200
 _PROBE_SECONDS = 3  # a shared machine's speed wavers by a quarter from one second to the next
 # Narrow models spend their time outside the products, and the more so the faster those are.
 _WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
@@ -135,7 +136,7 @@ def _length_and_copies(split: Split, cell: Cell, tokenizer: Tokenizer | None) ->
 def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed:
     """Time a new model of this shape on one invented example and on a batch, which tells the fixed cost apart."""
     began, tokenizer = time.perf_counter(), Tokenizer.learn([], 257).with_task_tokens()
-    length, settings = min(_PROBE_LENGTH, shape.n_positions), FinetuneSettings()
+    settings = FinetuneSettings()
     plain: dict[str, Any] = {
         "vocab_size": max(shape.vocab_size, tokenizer.size),
         "task_format": "classification",
@@ -148,19 +149,22 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     seconds_to_save = 4 * model.num_parameters(only_trainable=True) / _BYTES_SAVED_PER_SECOND
     each_run = _SECONDS_PER_RUN + time.perf_counter() - began + seconds_to_save
 
-    examples = [Example(("a" * (length - 2 - number % 2),)) for number in range(settings.batch_size)]
-    inputs = Inputs(examples, "classification", tokenizer, length)
+    # As in real training, each update has a new shape, which costs a narrow model a sixth of its speed.
+    lengths = [min(size, shape.n_positions) for size in random.Random(0).choices(_PROBE_LENGTHS, k=_PROBE_EXAMPLES)]
+    length = sum(lengths) / len(lengths)
+    examples = [Example(("a" * (size - 2),)) for size in lengths]
+    inputs = Inputs(examples, "classification", tokenizer, shape.n_positions)
     shares = model.transformer.can_share_prefixes
-    batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), len(examples), 0, 0.5, shares)
+    batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), settings.batch_size, 0, 0.5, shares)
     seconds = []
     for source, patience in ((replace(batches, batch_size=1), 1), (batches, _PROBE_SECONDS)):
         with open_updates(model, source, settings, hardware, fitting_tokens(model, hardware, False)) as updates:
             seconds.append(time_an_update(updates, patience))
-    per_example = max(seconds[1] - seconds[0], seconds[1] / 10) / (len(examples) - 1)
+    per_example = max(seconds[1] - seconds[0], seconds[1] / 10) / (settings.batch_size - 1)
 
-    many = examples * min(math.ceil(_PROBE_SECONDS / seconds[1]), 100)
+    many = examples[: settings.batch_size * math.ceil(_PROBE_SECONDS / seconds[1])]
     began = time.perf_counter()
-    Predictor(model, tokenizer, length, hardware)(many)
-    scoring = len(many) * length * forward_flops(shape, length, False) / (time.perf_counter() - began)
+    Predictor(model, tokenizer, shape.n_positions, hardware)(many)
+    scoring = sum(lengths[: len(many)]) * forward_flops(shape, length, False) / (time.perf_counter() - began)
     training = 3 * length * forward_flops(shape, length, True) / per_example
     return Speed(training, scoring, max(seconds[0] - per_example, 0), each_run)
