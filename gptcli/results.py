@@ -186,7 +186,7 @@ class ClaimResult(Result):
 
     study: str
     claim: str
-    verdict: str  # supported, contradicted, not resolved not measured, or no verdict
+    verdict: str  # supported, contradicted, not resolved, not measured, or no verdict
     reason: str | None = None  # why there is no verdict
     paper_difference: float | None = None  # on the same tasks
     difference: float | None = None

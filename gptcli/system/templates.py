@@ -30,7 +30,8 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in " ".join(text.split())).replace("--", "-{}-")
+    line = re.sub(r'(?<!\S)"', "``", " ".join(text.split()))  # a quotation mark that opens
+    return "".join(_LATEX.get(character, character) for character in line).replace("--", "-{}-")
 
 
 @cache

@@ -25,6 +25,10 @@ def test_minutes_go_where_the_papers_difference_is_largest_and_a_resume_is_the_s
     assert "For 40 minutes: stsb;" in said and "none of its tasks fits" in said and "needs a pretrained LSTM" in said
     report = Path("runs/ablate/report.md").read_text()
     assert "+51.1" in report and "none of its tasks fits" in report
+    assert (
+        "ours from the subsets" in report
+        and "``The Transformer beats the LSTM''" in Path("runs/ablate/report.tex").read_text()
+    )
     monkeypatch.setattr("gptcli.studies.estimate._measure", None)
     again = run(*shlex.split(report.splitlines()[-1])[1:]).stderr
     assert "For 40 minutes: stsb;" in again and "Running" not in again

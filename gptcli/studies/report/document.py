@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.finetune import splits_for
+from gptcli.model import GptcliConfig
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.runs.record import read_run
 from gptcli.studies.plan import Cell, Plan
@@ -14,7 +15,7 @@ from gptcli.studies.report.scores import scores_of
 from gptcli.studies.report.tables import Grid, StudyScores, claims_grid
 from gptcli.studies.weights import Weights
 
-_PAPER = "The paper's has 12 layers of width 768, and was pretrained on BooksCorpus for 100 epochs."
+_PAPER = "The paper's model has 12 layers of width 768, and was pretrained on BooksCorpus for 100 epochs."
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def build_report(plan: Plan, since: float) -> Report:
     result = AblateResult(out=str(plan.out), scale=plan.scale_name, cells=every_score, claims=every_claim)
     caveats = [f'"{claim.claim}" has no verdict: {claim.reason}.' for claim in every_claim if claim.reason]
     caveats += plan.fit.unanswered if plan.fit else []
+    if any(claim.paper_difference is not None for claim in every_claim) and _subsets(cells):
+        caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
     if any(claim.seeds == 1 for claim in every_claim):
         caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
     done = sum(score.status == "done" for score in every_score)
@@ -92,7 +95,7 @@ def _in_context(found: ClaimResult, claim: Claim, cells: list[Cell]) -> ClaimRes
 def _title(plan: Plan, cells: list[Cell]) -> str:
     studies = [study.description.partition(":")[0] or study.name for study, _ in plan.studies]
     weights = [cell.weights for cell in cells if not cell.weights.lack]
-    models = dict.fromkeys(w.given.name if w.given else f"a new model ({w.config.shape_in_words})" for w in weights)
+    models = dict.fromkeys(w.given.name if w.given else f"a new {_kind(w.config)}" for w in weights)
     tasks = dict.fromkeys(cell.task.data.task.display_name for cell in cells)
     on_tasks = ", ".join(tasks) if len(tasks) <= 4 else f"{len(tasks)} tasks"
     return f"{', '.join(dict.fromkeys(studies))}: {' and '.join(models) or 'no model'} on {on_tasks}"
@@ -121,12 +124,15 @@ def _method(plan: Plan, cells: list[Cell]) -> list[str]:
     return method
 
 
+def _kind(config: GptcliConfig) -> str:
+    return f"Transformer of {config.shape_in_words}" if config.backbone == "transformer" else config.shape_in_words
+
+
 def _describe(weights: Weights) -> str:
     config, source = weights.config, weights.pretraining
-    kind = "Transformer of " if config.backbone == "transformer" else ""
     tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
     rate = source.plan.settings.finetune_lr if source else config.finetune_lr
-    parts = [kind + config.shape_in_words, f"context {config.n_positions}"]
+    parts = [_kind(config), f"context {config.n_positions}"]
     parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"fine-tuning rate {rate or 0:g}"] * bool(rate)
     return (f"{weights.given.name}, a " if weights.given else "") + ", ".join(parts)
 

@@ -7,7 +7,7 @@ from textwrap import fill
 from typing import Any
 
 from gptcli.results import ClaimResult, metric_scale
-from gptcli.studies.report.tables import StudyScores
+from gptcli.studies.report.tables import StudyScores, verdict_in_words
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # told apart with any colour vision
 _STYLES = (("-", "o"), ("--", "s"), (":", "^"))
@@ -53,7 +53,7 @@ def _draw_claims(figure: Any, claims: list[ClaimResult]) -> None:
     if any(claim.paper_difference is not None for claim in claims):
         axes.plot([], [], "D", color=_COLOURS[1], label="the paper, on the same tasks")
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(claims)), [f"{fill(claim.claim, 40)}\n({claim.verdict})" for claim in claims])
+    axes.set_yticks(range(len(claims)), [f"{fill(claim.claim, 40)}\n({verdict_in_words(claim)})" for claim in claims])
     axes.set(xlabel="Difference in score, points", ylim=(len(claims) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=2)
 

@@ -162,6 +162,11 @@ def _on_one_line(summary: Summary) -> str:
     return f"{score} ({'; '.join(details)})" if details else score
 
 
+def verdict_in_words(claim: ClaimResult) -> str:
+    is_decided = claim.verdict in ("supported", "contradicted")
+    return f"{claim.verdict}, on one seed" if is_decided and claim.seeds == 1 else claim.verdict
+
+
 def claims_grid(claims: list[ClaimResult]) -> Grid:
     def points(value: float | None) -> str:
         return "-" if value is None else f"{100 * value:+z.1f}"
@@ -169,7 +174,7 @@ def claims_grid(claims: list[ClaimResult]) -> Grid:
     rows = [
         [
             claim.claim,
-            claim.verdict + ", on one seed" * (claim.seeds == 1 and claim.verdict in ("supported", "contradicted")),
+            verdict_in_words(claim),
             points(claim.paper_difference),
             points(claim.difference),
             "-" if claim.low is None else f"{points(claim.low)} to {points(claim.high)}",
