@@ -195,6 +195,10 @@ class ClaimResult(Result):
     tasks: list[str] = []
     seeds: int = 0
 
+    @property
+    def is_decided(self) -> bool:
+        return self.verdict in ("supported", "contradicted")
+
 
 class AblateResult(Result):
     out: str

@@ -35,12 +35,14 @@ class _Side:
             raise UsageError(f"{folder} is not the folder of a fine-tuned run.")
         self.folder, self.is_stored = folder, False
         self.task: Task = run.task
+        self.whole_dev: str | None = None  # its fingerprint
         if file is not None:
             name, examples = read_labelled(run.task, file, flags)
             self.split = Split(name, examples, len(examples))
             return
         found = find_data(run, str(folder), run.task, data)
         _, *scored = splits_for(found, FinetuneSettings(**run.settings))
+        self.whole_dev = found.split(scored[0].name).fingerprint
         self.split = found.split(split) if split else scored[0]
         is_unchanged = fingerprint([one.fingerprint for one in scored]) == run.fingerprints["data to score"]
         self.is_stored = bool(run.result) and is_unchanged and self.split in scored
@@ -72,13 +74,12 @@ def compare(
     if len({(t.metrics[0], *map(plain_name, t.labels)) for t in (a.task, b.task)}) > 1:
         raise UsageError(f"{run_a} and {run_b} have different labels or metrics, so their scores cannot be compared.")
     if a.split.fingerprint != b.split.fingerprint:
-        whole_split = "" if split or a.task.layout else "a whole split with --split, or on "
-        raise UsageError(
-            f"{run_a} and {run_b} were scored on different examples. "
-            f"Compare them on {whole_split}a labelled --file that neither was trained on."
-            + " --split does not help here."
-            * (not whole_split)
-        )
+        way_out = "a labelled --file that neither was trained on."
+        if not split and a.whole_dev and a.whole_dev == b.whole_dev:
+            way_out = f"a whole split with --split dev, or on {way_out}"
+        else:
+            way_out += " --split does not help here."
+        raise UsageError(f"{run_a} and {run_b} were scored on different examples. Compare them on {way_out}")
     if not a.split.is_labelled:
         raise UsageError(f"The {a.split.name} split has no labels. {a.task.how_to_get_test_labels}")
 

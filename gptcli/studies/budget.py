@@ -1,6 +1,7 @@
 """`--minutes`: choose the tasks, training examples and seeds that fit the time. No score is looked at."""
 
 import math
+import statistics
 from bisect import bisect_right
 from collections.abc import Iterable
 from datetime import timedelta
@@ -9,14 +10,16 @@ from gptcli.errors import UsageError
 from gptcli.studies.estimate import Estimator
 from gptcli.studies.folder import Fit
 from gptcli.studies.plan import Cell, Plan
+from gptcli.studies.recipe import Claim, Study
 
 _FEWEST_EXAMPLES, _MOST_SEEDS = 32, 100
 _PRETRAINING_SHARE = 0.5
+_LEAST_SHARE_USED = 0.85
 
 
 class Budget:
-    def __init__(self, plan: Plan, devices: int) -> None:
-        self.plan, self._devices = plan, devices
+    def __init__(self, plan: Plan, workers: int) -> None:
+        self.plan, self._workers = plan, workers
         self._estimator = Estimator(plan.hardware, times_updates=True)
         runs = [cell for cell in plan.cells() if not cell.weights.lack and not cell.seed]
         self._cells = list({cell.sameness: cell for cell in runs}.values())  # of one seed
@@ -24,9 +27,12 @@ class Budget:
             raise UsageError("Every row of this study needs a pretraining of its own. Add --corpus.")
 
     def seconds(self, tasks: Iterable[str], examples: int | None, seeds: int) -> float:
-        cells = [cell for cell in self._cells if cell.task.name in tasks]
-        costs = [self._estimator.cell(cell, examples).seconds * (1 if cell.step else seeds) for cell in cells]
-        return sum(costs) / self._devices
+        runs = [cell for cell in self._cells if cell.task.name in tasks]
+        costs = [self._estimator.cell(cell, examples).seconds for cell in runs]
+        counts = [1 if cell.study.zero_shot else seeds for cell in runs]
+        rounds = math.ceil(sum(counts) / self._workers)  # in the last, some workers may have nothing to do
+        sharing_a_device = 1 if self.plan.hardware.device.type == "cuda" else self._workers
+        return rounds * sharing_a_device * statistics.fmean(costs, counts)
 
     def fit(self, seconds: float) -> Fit:
         pretraining_steps, pretraining_seconds = self._fit_pretraining(seconds)
@@ -37,21 +43,32 @@ class Budget:
         # Tasks come first, then up to three seeds, then examples. Time that is still left buys more seeds.
         count = bisect_right(range(1, len(ranked) + 1), left / 2, key=lambda n: self.seconds(ranked[:n], enough, 1))
         tasks = ranked[: max(count, 1)]
-        seeds = max(1, min(3, int(left / self.seconds(tasks, 2 * enough, 1))))
-        seeds = self.plan.seeds or max(seeds, min(math.ceil(left / self.seconds(tasks, None, 1)), _MOST_SEEDS))
+        seeds = self.plan.seeds or self._seeds(tasks, enough, left)
         most = max(
             len(c.task.data.split("train", c.settings.train_cap).examples) for c in self._cells if c.task.name in tasks
         )
         examples = bisect_right(range(1, most + 1), left, key=lambda n: self.seconds(tasks, n, seeds))
-        cap = max(examples, _FEWEST_EXAMPLES) if examples < most else None
+        examples = max(examples, _FEWEST_EXAMPLES)
+        cap = examples if examples < most else None
         return Fit(
             tasks=tasks,
             max_train_examples=cap,
             seeds=seeds,
             pretraining_steps=pretraining_steps,
             seconds=pretraining_seconds + self.seconds(tasks, cap, seeds),
-            unanswered=self._unanswered(tasks, ranked),
+            unanswered=self._left_out(ranked[len(tasks) :]) + self._unanswered(tasks, ranked),
         )
+
+    def _seeds(self, tasks: list[str], enough: int, seconds: float) -> int:
+        if all(cell.study.zero_shot for cell in self._cells if cell.task.name in tasks):
+            return 1
+        with_few_examples = int(seconds / self.seconds(tasks, 2 * enough, 1))
+        with_all_examples = seconds / self.seconds(tasks, None, 1)
+        seeds = max(1, min(with_few_examples, 3), int(with_all_examples))
+        would_end_early = self.seconds(tasks, None, seeds) < _LEAST_SHARE_USED * seconds
+        if would_end_early and self.seconds(tasks, enough, seeds + 1) <= seconds:
+            seeds += 1  # at the price of some examples
+        return min(seeds, _MOST_SEEDS)
 
     def _fit_pretraining(self, seconds: float) -> tuple[int | None, float]:
         """Shorten the study's own pretraining to its share of the time, unless it has to match a given model's."""
@@ -76,24 +93,46 @@ class Budget:
         gain = max((abs(gain) for gain in gains if gain is not None), default=0.01)
         return (gain / _margin([cell])) ** 2 / self.seconds([task], cell.study.least_train_examples, 1)
 
+    def _left_out(self, tasks: list[str]) -> list[str]:
+        if not tasks:
+            return []
+        names = ", ".join(self._cell_of(task).task.data.task.display_name for task in tasks)
+        return [
+            f"Left out for time: {names}. In full, one seed of that takes about {_spell(self.seconds(tasks, None, 1))}."
+        ]
+
     def _unanswered(self, chosen: list[str], every: list[str]) -> list[str]:
         sentences = []
         claims = [(one, claim) for one, _ in self.plan.studies for claim in one.claims]
         for study, claim in claims:
             sides = [c for c in self.plan.cells() if c.study is study and c.variant.name in (claim.better, claim.worse)]
-            needed = [task for task in every if claim.covers(task)]
-            cells = [self._cell_of(task) for task in needed if task in chosen]
-            gain = study.paper_difference(claim, [cell.task.data.task for cell in cells])
+            own_tasks = {cell.task.name for cell in sides}
+            needed = [task for task in every if task in own_tasks and claim.covers(task)]
+            fitting = [task for task in needed if task in chosen]
             if lack := next((cell.weights.lack for cell in sides if cell.weights.lack), None):
                 sentences.append(f'"{claim.text}" cannot be answered: it {lack}.')
-            elif not cells or (gain is not None and abs(gain) < _margin(cells)):
-                why = "the paper's difference is within the margin of error" if cells else "none of its tasks fits"
-                whole = f" Its tasks in full, with three seeds, take about {_spell(self.seconds(needed, None, 3))}."
-                sentences.append(f'"{claim.text}" is unlikely to be answered: {why}.' + whole * bool(needed))
+            elif not self._can_show(study, claim, fitting):
+                why = "the paper's difference is within the margin of error" if fitting else "none of its tasks fits"
+                doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
+                whole = (
+                    f" Its tasks in full, with three seeds, take about {_spell(self.seconds(needed, None, 3))}{doubt}."
+                    if needed
+                    else ""
+                )
+                sentences.append(f"{unlikely(claim.text)}: {why}.{whole}")
         return sentences
+
+    def _can_show(self, study: Study, claim: Claim, tasks: list[str]) -> bool:
+        cells = [self._cell_of(task) for task in tasks]
+        gain = study.paper_difference(claim, [cell.task.data.task for cell in cells])
+        return bool(cells) and (gain is None or abs(gain) >= _margin(cells))
 
     def _cell_of(self, task: str) -> Cell:
         return next(cell for cell in self._cells if cell.task.name == task)
+
+
+def unlikely(claim: str) -> str:
+    return f'"{claim}" is unlikely to be answered'
 
 
 def _margin(cells: list[Cell]) -> float:

@@ -21,6 +21,11 @@ class Fit(BaseModel):
     seconds: float
     unanswered: list[str] = []
 
+    @property
+    def settings(self) -> dict[str, int]:
+        chosen = {"max_train_examples": self.max_train_examples, "pretraining.steps": self.pretraining_steps}
+        return {key: value for key, value in chosen.items() if value}
+
 
 class StudyRecord(BaseModel):
     format_version: int = STUDY_FORMAT_VERSION

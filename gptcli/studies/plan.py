@@ -29,6 +29,11 @@ class StudyTask:
     def name(self) -> str:
         return self.data.task.name
 
+    @property
+    def name_for_flag(self) -> str:
+        """What --tasks calls it: a recipe as it was given, which may be by its file."""
+        return str(self.flags[1]) if self.flags[0] == "--task" else self.name
+
 
 @dataclass
 class Cell:
@@ -77,6 +82,18 @@ class Plan:
     def cells(self) -> list[Cell]:
         """Return the cells as they stand now. Finishing a pretraining gives more of them their work."""
         return [cell for study, tasks in self.studies for cell in self._cells_of(study, tasks)]
+
+    def overruled(self) -> list[str]:
+        """Return the settings that a variant asks for and does not get, as the command line has another value."""
+        keys = []
+        for cell in self.cells():
+            variant = cell.variant
+            pretraining = merge_layers(variant.pretraining, self.sources.overrides)
+            keys += [key for key, value in variant.settings.items() if cell.overrides.get(key) != value]
+            keys += [
+                f"pretraining.{key}" for key, value in variant.pretraining.items() if pretraining.get(key) != value
+            ]
+        return list(dict.fromkeys(keys))
 
     def _cells_of(self, study: Study, tasks: list[StudyTask]) -> list[Cell]:
         cells = []

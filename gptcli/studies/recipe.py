@@ -77,6 +77,7 @@ class Study(Recipe):
     figure: Literal["layers", "updates"] | None = None
     claims: list[Claim] = []
     notes: list[str] = []
+    _paths: dict[str, str] = {}  # where the models and corpora of `vary` are, by their variants' names
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -106,6 +107,22 @@ class Study(Recipe):
         ]
         return mean_of_all([None if a is None or b is None else a - b for a, b in pairs]) if pairs else None
 
+    def with_weights_in(self, folder: Path) -> Self:
+        """Look for the variants' models and corpora in the study's own folder first."""
+
+        def near(name: Any) -> Any:
+            return str(folder / name) if isinstance(name, str) and (folder / name).exists() else name
+
+        study = self.model_copy()
+        if any(variant.model or variant.corpus for variant in self.variants):
+            variants = [
+                v.model_copy(update={"model": near(v.model), "corpus": list(map(near, v.corpus))})
+                for v in self.variants
+            ]
+            study = self.model_copy(update={"variants": variants})
+        study._paths = {f"{key}={name}": near(name) for key in ("model", "corpus") for name in self.vary.get(key, [])}
+        return study
+
     def spread(self, layers: int) -> Self:
         """Return the study with `vary` multiplied out into variants, for a model of so many layers."""
         values = [range(layers + 1) if listed == "all" else listed for listed in self.vary.values()]
@@ -117,13 +134,8 @@ class Study(Recipe):
             label = [f"{key}={value}" for key, value in chosen.items()]
             name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
             unpublished: dict[str, Any] = {"title": "", "paper": {}, "paper_average": None}
-            changes = (
-                {
-                    "name": name,
-                }
-                | variant.changed_by(chosen)
-                | unpublished
-            )
+            found = {key: self._paths.get(f"{key}={value}", value) for key, value in chosen.items()}
+            changes = {"name": name} | variant.changed_by(found) | unpublished
             variants.append(variant.model_copy(update=changes) if chosen else variant)
         names = {"first": variants[0].name, "last": variants[-1].name} | {
             variant.name: variant.name for variant in variants
@@ -164,9 +176,7 @@ def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]
         if study.tasks:
             tasks = [_task_beside(path, task) for task in study.tasks]
             found.append(
-                study.model_copy(
-                    update={"name": study.name or path.stem, "tasks": tasks} | _weights_beside(path, study)
-                )
+                study.model_copy(update={"name": study.name or path.stem, "tasks": tasks}).with_weights_in(path.parent)
             )
         for one in found:
             if studies.setdefault(one.name, one) != one:
@@ -176,21 +186,6 @@ def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]
 
 def _beside(study: Path, name: str) -> str:
     return str(study.parent / name) if (study.parent / name).is_file() else name
-
-
-def _weights_beside(path: Path, study: Study) -> dict[str, Any]:
-    def near(name: Any) -> Any:
-        return str(path.parent / name) if isinstance(name, str) and (path.parent / name).exists() else name
-
-    vary = {
-        key: list(map(near, values)) if key in ("model", "corpus") else values for key, values in study.vary.items()
-    }
-    if not any(variant.model or variant.corpus for variant in study.variants):
-        return {"vary": vary}
-    variants = [
-        v.model_copy(update={"model": near(v.model), "corpus": list(map(near, v.corpus))}) for v in study.variants
-    ]
-    return {"vary": vary, "variants": variants}
 
 
 def _task_beside(study: Path, task: str | OwnFiles) -> str | OwnFiles:

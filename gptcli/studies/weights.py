@@ -82,6 +82,10 @@ class WeightSources:
         key = repr((sorted(variant.pretraining.items()), variant.model, variant.corpus, snapshots))
         if key not in self._found:
             self._found[key] = self._sources_of(variant)._find(variant.pretraining, snapshots)
+        if variant.model and variant.corpus and self._found[key].given:
+            raise UsageError(
+                f'The variant "{variant.name}" starts from its model, so its corpus would go unused. Give one of them.'
+            )
         return self._found[key]
 
     def _sources_of(self, variant: Variant) -> "WeightSources":
@@ -113,8 +117,9 @@ class WeightSources:
             raise UsageError("A study gives its models equal token budgets, so their length is in steps, not minutes.")
         if snapshots and not int(settings.get("snapshots", 0)):
             raise UsageError("A zero-shot study needs snapshots, and the scale or --set has turned them off.")
+        tokenizer = model.name if model and "vocab_size" not in changes else None
         try:
-            plan = plan_pretraining(corpus, self.scale.preset, model.name if model else None, None, settings)
+            plan = plan_pretraining(corpus, self.scale.preset, tokenizer, None, settings)
         except UsageError:
             if self.corpus is not None or any(Path(source).exists() for source in corpus) or not corpus:
                 raise

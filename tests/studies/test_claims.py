@@ -15,6 +15,7 @@ from gptcli.scoring import intervals
 from gptcli.scoring.metrics import FORMULAS
 from gptcli.studies.recipe import Claim
 from gptcli.studies.report.claims import judge
+from gptcli.studies.report.scores import Summary
 
 CLAIM = Claim(text="a beats b", better="a", worse="b")
 TRIALS = 120
@@ -30,7 +31,9 @@ def verdict_on(task, examples, predictions, trial=0):
             rows = [{"label": e.label, "part": e.part, "prediction": p} for e, p in zip(examples, answers, strict=True)]
             (folder / "scores-dev.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
             known = {"study": "s", "task": task.name, "split": "dev", "status": "done", "step": None}
-            metrics = {task.metrics[0]: intervals.jackknife(task, examples, answers).value}
+            resampled = intervals.jackknife(task, examples, answers)
+            metrics = {task.metrics[0]: resampled.value}
+            known["interval"] = intervals.score_interval(resampled) if trial == "with intervals" else None
             scores.append(CellScore(**known, folder=str(folder), variant=variant, seed=seed, metrics=metrics))
     split = Split("dev", examples, len(examples))
     return judge("s", CLAIM, [task], scores, {score.folder: split for score in scores})
@@ -54,6 +57,19 @@ def test_verdicts(a, b, verdict):
     if len(a) == len(b) == 1:
         textbook = 1.96 * np.sqrt(sum(p * (1 - p) for p in (*a, *b)) / 2000)
         assert result.high - result.difference == pytest.approx(textbook, rel=0.15)
+
+
+def test_an_f1_that_always_saying_yes_would_match_is_at_chance():
+    examples = [Example((str(number), ""), label=int(number % 3 == 0)) for number in range(900)]
+    coins = np.random.default_rng(0).random(900)
+    answers = {"a": [(coins < 0.9).astype(int).tolist()], "b": [(coins < 0.1).astype(int).tolist()]}
+    result = verdict_on(find_task("qqp"), examples, answers, "with intervals")
+    assert result.low > 0.2 and result.reason == "both sides are at chance"
+
+
+def test_an_interval_over_two_seeds_stays_within_its_metrics_range():
+    assert Summary("accuracy", [0.52, 0.72], frozenset(), reach=(0.01, 0.01)).interval == (0, 1)
+    assert Summary("pearson", [0.1, 0.5], frozenset(), reach=(0.01, 0.01)).interval == (-1, 1)
 
 
 def test_three_examples_settle_nothing():

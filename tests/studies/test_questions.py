@@ -30,8 +30,46 @@ def test_minutes_go_where_the_papers_difference_is_largest_and_a_resume_is_the_s
         and "``The Transformer beats the LSTM''" in Path("runs/ablate/report.tex").read_text()
     )
     monkeypatch.setattr("gptcli.studies.estimate._measure", None)
-    again = run(*shlex.split(report.splitlines()[-1])[1:]).stderr
+    again = run(*command, "--set", "threads=1").stderr
     assert "For 40 minutes: stsb;" in again and "Running" not in again
+    assert "Left out for time: " in report and "scores are in" not in report
+    repeat = shlex.split(report.splitlines()[-1])[1:]
+    assert "--minutes" not in repeat and "--scale" in repeat and "Running" not in run(*repeat).stderr
+
+
+def plan_for(model, minutes, *flags):
+    said = run("ablate", "mine.yaml", "--model", model, "--minutes", minutes, "--dry-run", *flags).stderr
+    return re.search(r"For [\d.]+ minutes: (.*)", said)[1]
+
+
+def test_more_time_never_buys_a_seed_that_ruins_the_study(pretrained, monkeypatch):
+    pretend_to_measure(monkeypatch, 10)
+    write_task("a.csv", "classification", 700)  # which is 20 updates in each of 3 epochs, or ten minutes
+    Path("mine.yaml").write_text("tasks: [a.csv]\n")
+    assert plan_for(pretrained, 11.5) == "a; up to 8,000 training examples; 1 seed(s)."
+    assert plan_for(pretrained, 32) == "a; up to 8,000 training examples; 3 seed(s)."
+    assert plan_for(pretrained, 19) == "a; up to 576 training examples; 2 seed(s)."
+    assert plan_for(pretrained, 0.1, "--max-train-examples", 16) == "a; up to 16 training examples; 1 seed(s)."
+    # The one run has half of the cores, and the other worker nothing to do.
+    assert plan_for(pretrained, 11.5, "--workers", 2, "--seeds", 1) == "a; up to 352 training examples; 1 seed(s)."
+
+
+def test_an_edited_study_is_planned_anew(pretrained, monkeypatch):
+    pretend_to_measure(monkeypatch, 1)
+    for name in "ab":
+        write_task(f"{name}.csv", "classification", 30)
+        Path("mine.yaml").write_text(f"tasks: [{name}.csv]\n")
+        cells = run_json("ablate", "mine.yaml", "--model", pretrained, "--minutes", 1, "--seeds", 1)["cells"]
+        assert [(cell["task"], cell["status"]) for cell in cells] == [(name, "done")]
+
+
+def test_what_a_study_varies_is_never_levelled_without_a_word(pretrained, monkeypatch):
+    pretend_to_measure(monkeypatch, 100)
+    write_task("a.csv", "classification", 400)
+    Path("mine.yaml").write_text("tasks: [a.csv]\nvary: {max_train_examples: [40, 300]}\n")
+    command = ["ablate", "mine.yaml", "--model", pretrained]
+    assert "the same max_train_examples, which this study varies" in error_of(*command, "--minutes", 1)
+    assert "replaced the variants' own max_train_examples" in run(*command, "--max-train-examples", 8).stdout
 
 
 def test_a_measured_plan_caps_training_alone(pretrained):
@@ -83,6 +121,21 @@ def test_variants_have_their_own_model_corpus_or_pretraining(pretrained, corpus)
     assert [run["steps"] for run in starts("models.yaml")] == [300]
 
 
+def test_a_variant_is_named_as_written_and_gets_all_that_it_asks_for(pretrained, corpus):
+    Path("sub").mkdir()
+    write_task("sub/a.csv", "classification", 30)
+    run("export", pretrained, "--out", "sub/m")
+
+    def study(text):
+        Path("sub/mine.yaml").write_text(f"tasks: [a.csv]\n{text}\n")
+        return ["ablate", "sub/mine.yaml", "--model", pretrained, "--corpus", corpus, "--steps", 1]
+
+    assert [cell["variant"] for cell in run_json(*study("vary: {model: [m]}"))["cells"]] == ["model=m"]
+    assert "corpus would go unused" in error_of(*study("variants: [{name: both, model: m, corpus: a.csv}]"))
+    cells = run_json(*study("vary: {pretraining.vocab_size: [270, 290]}"))["cells"]
+    assert [json.loads(Path(cell["folder"], "config.json").read_text())["vocab_size"] for cell in cells] == [273, 293]
+
+
 def test_a_claim_has_no_verdict_at_chance_or_when_more_differs_than_it_names(corpus):
     run("pretrain", corpus, *MICRO, "--steps", 4)
     write_task("a.csv", "entailment", 60)
@@ -92,6 +145,10 @@ def test_a_claim_has_no_verdict_at_chance_or_when_more_differs_than_it_names(cor
     (alike,), (unlike,) = run_json(*command)["claims"], run_json(*command, *sets(**{"pretraining.steps": 1}))["claims"]
     assert (alike["verdict"], alike["reason"]) == ("no verdict", "both sides are at chance")
     assert unlike["verdict"] == "no verdict" and unlike["reason"].endswith("differs in steps")
+    for change in ("epochs: 0.01", "lr: 1.0e-4", "warmup_steps: 1"):  # each moves a second key along with it
+        Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace("backbone: lstm", change))
+        assert run_json(*command)["claims"][0]["reason"] == "both sides are at chance"
+        Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace(change, "backbone: lstm"))
 
 
 def test_compare_gives_the_difference_of_two_scores_as_a_claim_would(pretrained):
@@ -119,3 +176,13 @@ def test_compare_refuses_different_examples_and_offers_what_helps(pretrained, pu
     assert by_split["b"] == run_json("eval", "run6")["metrics"]["accuracy"] and by_split["examples"] == 11
     by_file = run_json("compare", "run4", "run6", "--file", published / "files/glue/RTE/dev.tsv")
     assert by_file == by_split | {"split": "dev.tsv"}
+
+
+def test_compare_offers_a_split_of_own_files_only_where_it_helps(pretrained):
+    write_task("a.csv", "classification", 200)
+    write_task("b.csv", "classification", 100)
+    for name, flags in {"all": ["a.csv"], "some": ["a.csv", "--max-examples", 8], "other": ["b.csv"]}.items():
+        run("finetune", "--train", *flags, "--model", pretrained, "--steps", 1, "--out", name)
+    assert "with --split dev" in error_of("compare", "all", "some")
+    assert run_json("compare", "all", "some", "--split", "dev")["examples"] > 8
+    assert "--split does not help" in error_of("compare", "all", "other")

@@ -15,6 +15,8 @@ from gptcli.studies.plan import Cell
 from gptcli.studies.recipe import Claim
 
 _NO_MATTER = {"snapshots", "minutes", "epochs", "fit_to_minutes"}  # the length is compared in steps
+# Setting one of these keys also changes the other.
+_GOES_WITH = {"epochs": "steps", "lr": "full_rate_warmup", "warmup": "warmup_steps", "warmup_steps": "warmup"}
 _jackknives: dict[tuple[Path, int], Jackknife] = {}  # the report is written many times
 
 
@@ -49,7 +51,8 @@ def judge(
     low, high = difference - margin, difference + margin
     verdict = "supported" if low > 0 else "contradicted" if high < 0 else "not resolved"
     known |= {"difference": difference, "low": low, "high": high}
-    if all(_is_at_chance(task, score) for task in tasks for seed in seeds for score in pair(task, seed)):
+    compared = [(task, score) for task in tasks for seed in seeds for score in pair(task, seed)]
+    if all(_is_at_chance(task, score, splits[str(score.folder)]) for task, score in compared):
         return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": "both sides are at chance"})
     return ClaimResult.model_validate(known | {"verdict": verdict})
 
@@ -62,18 +65,22 @@ def unnamed_differences(better: Cell, worse: Cell) -> str | None:
     one, other = better.weights.provenance, worse.weights.provenance
     if one is None or other is None:
         return "the two sides were not pretrained on the same text for as long"
-    named = {key for variant in variants for key in variant.pretraining} | _NO_MATTER
+    named = {key for variant in variants for key in variant.pretraining}
+    named |= {_GOES_WITH[key] for key in named if key in _GOES_WITH} | _NO_MATTER
     named |= {"corpus"} if better.variant.corpus != worse.variant.corpus else set()
     unnamed = [key for key in one if key not in named and one[key] != other[key]]
     return f"the two sides' pretraining also differs in {', '.join(unnamed)}" if unnamed else None
 
 
-def _is_at_chance(task: Task, score: CellScore) -> bool:
+def _is_at_chance(task: Task, score: CellScore, split: Split) -> bool:
     """Tell whether a score's interval leaves room for doing no better than a constant answer."""
     metric = task.metrics[0]
-    if score.interval is None:
+    if score.interval is None or score.predicts_one_class:
         return score.predicts_one_class
     chance = score.baseline.get(metric) or 0.0
+    if metric == "f1":  # its best constant answer is always "yes", however rare that is
+        positives = sum(example.label == 1 for example in split.examples)
+        chance = 2 * positives / (positives + len(split.examples))
     return score.interval[1] >= chance if metric == "rmse" else score.interval[0] <= chance
 
 

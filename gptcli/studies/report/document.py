@@ -8,6 +8,7 @@ from gptcli.jobs.finetune import splits_for
 from gptcli.model import GptcliConfig
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.runs.record import read_run
+from gptcli.studies.budget import unlikely
 from gptcli.studies.plan import Cell, Plan
 from gptcli.studies.recipe import Claim
 from gptcli.studies.report.claims import judge, unnamed_differences
@@ -71,15 +72,32 @@ def build_report(plan: Plan, since: float) -> Report:
         every_score += scores
         every_claim += claims
     result = AblateResult(out=str(plan.out), scale=plan.scale_name, cells=every_score, claims=every_claim)
-    caveats = [f'"{claim.claim}" has no verdict: {claim.reason}.' for claim in every_claim if claim.reason]
-    caveats += plan.fit.unanswered if plan.fit else []
-    if any(claim.paper_difference is not None for claim in every_claim) and _subsets(cells):
-        caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
-    if any(claim.seeds == 1 for claim in every_claim):
-        caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
-    done = sum(score.status == "done" for score in every_score)
-    about = [] if done == len(every_score) else [f"{done} of {len(every_score)} scores are in."]
+    about, caveats = _about(plan, every_score), _caveats(plan, every_claim)
+    if not every_claim:  # so there are no findings for them to follow
+        about, caveats = about + caveats, []
     return Report(_title(plan, cells), about, sections, _method(plan, cells), plan.command, caveats, result)
+
+
+def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
+    about = []
+    possible = [score for score in scores if score.status != "unavailable"]
+    if (done := sum(score.status == "done" for score in possible)) < len(possible):
+        about.append(f"{done} of {len(possible)} scores are in.")
+    if keys := plan.overruled():
+        about.append(f"The command line has replaced the variants' own {', '.join(keys)}, whatever their names say.")
+    return about
+
+
+def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
+    caveats = [f'"{claim.claim}" has no verdict: {claim.reason}.' for claim in claims if claim.reason]
+    if plan.fit:
+        proved_wrong = tuple(unlikely(claim.claim) for claim in claims if claim.is_decided)
+        caveats += [forecast for forecast in plan.fit.unanswered if not forecast.startswith(proved_wrong)]
+    if any(claim.paper_difference is not None for claim in claims) and _subsets(plan.cells()):
+        caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
+    if any(claim.seeds == 1 for claim in claims):
+        caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
+    return caveats
 
 
 def _in_context(found: ClaimResult, claim: Claim, cells: list[Cell]) -> ClaimResult:
@@ -133,7 +151,9 @@ def _describe(weights: Weights) -> str:
     tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
     rate = source.plan.settings.finetune_lr if source else config.finetune_lr
     parts = [_kind(config), f"context {config.n_positions}"]
-    parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"fine-tuning rate {rate or 0:g}"] * bool(rate)
+    parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"default fine-tuning rate {rate or 0:g}"] * bool(
+        rate
+    )
     return (f"{weights.given.name}, a " if weights.given else "") + ", ".join(parts)
 
 

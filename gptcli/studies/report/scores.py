@@ -1,5 +1,6 @@
 """Read each cell's scores from its folder, and sum them up over seeds."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -69,7 +70,9 @@ class Summary:
         seeds, (below, above) = len(self.values), self.reach
         of_seed = [((self.spread or 0) ** 2 / seeds, max(seeds - 1, 1))]
         low, high = (welch_margin([((side / 1.96) ** 2, 10**6), *of_seed]) for side in (below, above))
-        return self.mean - low, self.mean + high
+        least = 0 if self.metric.startswith(("accuracy", "f1", "rmse")) else -1
+        most = math.inf if self.metric.startswith("rmse") else 1
+        return max(self.mean - low, least), min(self.mean + high, most)
 
     def text(self) -> str:
         if not self.values:

@@ -163,8 +163,7 @@ def _on_one_line(summary: Summary) -> str:
 
 
 def verdict_in_words(claim: ClaimResult) -> str:
-    is_decided = claim.verdict in ("supported", "contradicted")
-    return f"{claim.verdict}, on one seed" if is_decided and claim.seeds == 1 else claim.verdict
+    return f"{claim.verdict}, on one seed" if claim.is_decided and claim.seeds == 1 else claim.verdict
 
 
 def claims_grid(claims: list[ClaimResult]) -> Grid:
