@@ -176,7 +176,7 @@ def claims_grid(claims: list[ClaimResult]) -> Grid:
             verdict_in_words(claim),
             points(claim.paper_difference),
             points(claim.difference),
-            "-" if claim.low is None else f"{points(claim.low)} to {points(claim.high)}",
+            "-" if claim.low is None or claim.high is None else f"{100 * claim.low:+.1f} to {100 * claim.high:+.1f}",
             f"{len(claim.tasks)} × {claim.seeds}",
         ]
         for claim in claims
