@@ -57,6 +57,7 @@ class Claim(Record):
     better: str  # a variant's name, or first or last
     worse: str
     tasks: list[str] = []
+    least_train_examples: int = Field(0, ge=0)  # runs on fewer are not what the claim is about
 
     def covers(self, task: str) -> bool:
         return not self.tasks or match_name(task, self.tasks) is not None

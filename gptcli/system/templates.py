@@ -31,7 +31,8 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     line = re.sub(r'(?<!\S)"', "``", " ".join(text.split()))  # a quotation mark that opens
-    return "".join(_LATEX.get(character, character) for character in line).replace("--", "-{}-")
+    escaped = "".join(_LATEX.get(character, character) for character in line)
+    return escaped.replace("--", r"\mbox{-{}-}")  # a flag's two hyphens are no dash, and stay on one line
 
 
 @cache

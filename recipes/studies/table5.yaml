@@ -27,4 +27,8 @@ variants:
 claims:
   - {text: Pretraining helps, better: full, worse: no_pretraining}
   - {text: The Transformer beats the LSTM, better: full, worse: lstm}
-  - {text: The auxiliary loss helps larger tasks, better: full, worse: no_auxiliary_lm, tasks: [qqp, mnli, qnli]}
+  - text: The auxiliary loss helps larger tasks
+    better: full
+    worse: no_auxiliary_lm
+    tasks: [qqp, mnli, qnli]
+    least_train_examples: 50000  # cut to a few thousand, they are the small tasks on which the paper saw no gain

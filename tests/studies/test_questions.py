@@ -166,6 +166,15 @@ def test_compare_gives_the_difference_of_two_scores_as_a_claim_would(pretrained)
     assert re.search(r"interval is -?\d", run("compare", a["folder"], b["folder"]).stdout)
 
 
+def test_a_claim_about_large_tasks_has_no_verdict_on_a_small_one(pretrained):
+    write_task("a.csv", "classification", 200)
+    variants = "[{name: a, settings: {lr: 1.0e-9}}, {name: b, settings: {lr: 2.0e-3, epochs: 10}}]"
+    claims = ", ".join(f"{{text: x, better: b, worse: a, least_train_examples: {size}}}" for size in (100, 1000))
+    Path("mine.yaml").write_text(f"tasks: [a.csv]\nvariants: {variants}\nclaims: [{claims}]\n")
+    small, large = run_json("ablate", "mine.yaml", "--model", pretrained)["claims"]
+    assert (small["verdict"], large["verdict"]) == ("supported", "no verdict") and "1,000 training" in large["reason"]
+
+
 def test_compare_refuses_different_examples_and_offers_what_helps(pretrained, published):
     for cap in (4, 6):
         flags = ["--data", published, "--model", pretrained, "--steps", 1, "--max-examples", cap]

@@ -54,6 +54,9 @@ def judge(
     compared = [(task, score) for task in tasks for seed in seeds for score in pair(task, seed)]
     if all(_is_at_chance(task, score, splits[str(score.folder)]) for task, score in compared):
         return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": "both sides are at chance"})
+    if (fewest := min(score.train_examples or 0 for _, score in compared)) < claim.least_train_examples:
+        reason = f"it needs {claim.least_train_examples:,} training examples or more, and a run had {fewest:,}"
+        return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": reason})
     return ClaimResult.model_validate(known | {"verdict": verdict})
 
 
