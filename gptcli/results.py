@@ -193,6 +193,7 @@ class ClaimResult(Result):
     low: float | None = None
     high: float | None = None
     tasks: list[str] = []
+    metric: str = ""  # the tasks' headline, if they have the same
     seeds: int = 0
 
     @property
@@ -217,6 +218,11 @@ def mean_of_all(values: list[float | None]) -> float | None:
 def metric_scale(name: str) -> int:
     """Fractions are shown × 100. An error stays in the targets' own unit."""
     return 1 if name.startswith("rmse") else 100
+
+
+def can_be_averaged(metrics: list[str]) -> bool:
+    """Fractions can. An error has the unit of its own task's targets."""
+    return len(metrics) == 1 or all(metric_scale(name) == 100 for name in metrics)
 
 
 def format_metric(name: str, value: float | None) -> str:

@@ -11,7 +11,7 @@ from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.recipe import Task
 from gptcli.errors import UsageError, suggest
 from gptcli.records import Many, Recipe, Record, as_list, find_recipe, match_name, read_recipe, recipes_root
-from gptcli.results import mean_of_all
+from gptcli.results import can_be_averaged, mean_of_all
 
 MOST_SEEDS = _MOST_VARIANTS = 1000
 
@@ -101,12 +101,15 @@ class Study(Recipe):
     def paper_difference(self, claim: Claim, tasks: list[Task]) -> float | None:
         """Return what the paper found for a claim, as a mean over those of the tasks that it covers."""
         by_name = {variant.name: variant for variant in self.variants}
-        pairs = [
-            [by_name[name].paper_score(task) for name in (claim.better, claim.worse)]
-            for task in tasks
-            if claim.covers(task.name)
-        ]
-        return mean_of_all([None if a is None or b is None else a - b for a, b in pairs]) if pairs else None
+        tasks = [task for task in tasks if claim.covers(task.name)]
+        if not tasks or not can_be_averaged([task.metrics[0] for task in tasks]):
+            return None
+        gains: list[float | None] = []
+        for task in tasks:
+            better, worse = (by_name[name].paper_score(task) for name in (claim.better, claim.worse))
+            sign = -1 if task.metrics[0] == "rmse" else 1
+            gains.append(None if better is None or worse is None else sign * (better - worse))
+        return mean_of_all(gains)
 
     def with_weights_in(self, folder: Path) -> Self:
         """Look for the variants' models and corpora in the study's own folder first."""

@@ -195,3 +195,25 @@ def test_compare_offers_a_split_of_own_files_only_where_it_helps(pretrained):
     assert "with --split dev" in error_of("compare", "all", "some")
     assert run_json("compare", "all", "some", "--split", "dev")["examples"] > 8
     assert "--split does not help" in error_of("compare", "all", "other")
+
+
+def test_an_rmse_keeps_its_unit_and_is_averaged_with_nothing(pretrained, published):
+    run("recipes", "copy", "stsb", "stsb.yaml")
+    recipe = Path("stsb.yaml").read_text().replace("[pearson, spearmanr]", "[rmse]")
+    Path("stsb.yaml").write_text(recipe.replace("{pearson: 0.820}", "{rmse: 1.0}"))
+    Path("mine.yaml").write_text(
+        "tasks: [stsb.yaml, rte]\n"
+        "average: true\n"
+        "variants:\n"
+        "  - {name: a, paper: {stsb: 1.0, rte: 0.6}}\n"
+        "  - {name: b, paper: {stsb: 1.25, rte: 0.5}, settings: {lr: 0.01}}\n"
+        "claims: [{text: alone, better: a, worse: b, tasks: [stsb]}, {text: mixed, better: a, worse: b}]\n"
+    )
+    result = run_json("ablate", "mine.yaml", "--model", pretrained, "--data", published, "--steps", 3)
+    of_a, of_b = (cell["metrics"]["rmse"] for cell in result["cells"] if cell["task"] == "stsb")
+    alone, mixed = result["claims"]
+    assert alone["difference"] == pytest.approx(of_b - of_a) and alone["paper_difference"] == 0.25
+    assert (mixed["verdict"], mixed["difference"], mixed["paper_difference"]) == ("no verdict", None, None)
+    report = Path("runs/ablate/report.md").read_text()
+    assert "alone (fall in RMSE)" in report and f"| +0.25 | {of_b - of_a:+.4g} |" in report
+    assert "Average" not in report

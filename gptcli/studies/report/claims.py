@@ -8,7 +8,7 @@ import numpy as np
 
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
-from gptcli.results import CellScore, ClaimResult
+from gptcli.results import CellScore, ClaimResult, can_be_averaged
 from gptcli.runs.scored_rows import read_predictions
 from gptcli.scoring.intervals import Jackknife, difference_margin, gain, jackknife
 from gptcli.studies.plan import Cell
@@ -41,11 +41,18 @@ def judge(
     if not seeds:
         return ClaimResult(study=study, claim=claim.text, verdict="not measured")
 
+    metrics = [task.metrics[0] for task in tasks]
+    known = {"study": study, "claim": claim.text, "tasks": [task.name for task in tasks], "seeds": len(seeds)}
+    if not can_be_averaged(metrics):
+        reason = "an RMSE cannot be averaged with another task's score, so limit the claim to one task"
+        return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": reason})
+    if len(set(metrics)) == 1:
+        known["metric"] = metrics[0]
+
     pairs = [[resampled(task, seed) for seed in seeds] for task in tasks]
     difference = float(np.mean([[gain(*two) for two in row] for row in pairs]))
     is_paired = all(len({splits[str(s.folder)].fingerprint for s in pair(task, seeds[0])}) == 1 for task in tasks)
     margin = difference_margin(pairs) if is_paired else math.nan
-    known = {"study": study, "claim": claim.text, "tasks": [task.name for task in tasks], "seeds": len(seeds)}
     if not math.isfinite(margin):
         return ClaimResult.model_validate(known | {"difference": difference, "verdict": "not resolved"})
     low, high = difference - margin, difference + margin

@@ -126,9 +126,9 @@ def _method(plan: Plan, cells: list[Cell]) -> list[str]:
     if listed := [f"{key}={value}" for key, value in changed.items() if key in type(cells[0].settings).model_fields]:
         method.append(f"Fine-tuning differs from the paper's in: {', '.join(listed)}.")
     method.append(
-        "Scores are × 100, with their 95% interval over the scored examples and any fine-tuning seeds, and ± the "
-        "standard deviation over those seeds. Each model is pretrained once. A column names its metric, its split and "
-        "the examples scored; the paper's are single runs on test sets."
+        "Scores other than RMSE are × 100, with their 95% interval over the scored examples and any fine-tuning "
+        "seeds, and ± the standard deviation over those seeds. Each model is pretrained once. A column names its "
+        "metric, its split and the examples scored; the paper's are single runs on test sets."
     )
     folders = {
         work.folder for cell in cells for work in (cell.work, cell.weights.pretraining) if work and work.result()

@@ -7,7 +7,7 @@ from textwrap import fill
 from typing import Any
 
 from gptcli.results import ClaimResult, metric_scale
-from gptcli.studies.report.tables import StudyScores, verdict_in_words
+from gptcli.studies.report.tables import StudyScores, claim_in_words, verdict_in_words
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # told apart with any colour vision
 _STYLES = (("-", "o"), ("--", "s"), (":", "^"))
@@ -43,17 +43,19 @@ def _png(draw_on: Callable[[Any], None], height: float) -> bytes:
 def _draw_claims(figure: Any, claims: list[ClaimResult]) -> None:
     axes = figure.subplots()
     for row, claim in enumerate(claims):
+        scale = metric_scale(claim.metric)
         if claim.difference is not None:
             colour = "grey" if claim.verdict == "no verdict" else _COLOURS[0]
-            margin = None if claim.high is None else 100 * (claim.high - claim.difference)
-            axes.errorbar(100 * claim.difference, row, xerr=margin, fmt="o", color=colour, capsize=4)
+            margin = None if claim.high is None else scale * (claim.high - claim.difference)
+            axes.errorbar(scale * claim.difference, row, xerr=margin, fmt="o", color=colour, capsize=4)
         if claim.paper_difference is not None:
-            axes.plot(100 * claim.paper_difference, row + 0.22, "D", color=_COLOURS[1])
+            axes.plot(scale * claim.paper_difference, row + 0.22, "D", color=_COLOURS[1])
     axes.plot([], [], "o-", color=_COLOURS[0], label="ours, with its 95% interval")
     if any(claim.paper_difference is not None for claim in claims):
         axes.plot([], [], "D", color=_COLOURS[1], label="the paper, on the same tasks")
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(claims)), [f"{fill(claim.claim, 40)}\n({verdict_in_words(claim)})" for claim in claims])
+    labels = [f"{fill(claim_in_words(claim), 40)}\n({verdict_in_words(claim)})" for claim in claims]
+    axes.set_yticks(range(len(claims)), labels)
     axes.set(xlabel="Difference in score, points", ylim=(len(claims) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=2)
 
@@ -82,7 +84,8 @@ def _draw_layers(figure: Any, scores: StudyScores) -> None:
         if (baseline := columns[0].baseline) is not None:
             axes.axhline(scale * baseline, color="grey", linestyle=":", label=f"majority class ({columns[0].split})")
         axes.set(title=task.display_name, xlabel="Layers transferred", xticks=sorted(set(layers.values())))
-        axes.set_ylabel(f"{task.metrics[0].replace('_', ' ').capitalize()} (%)")
+        name = task.metrics[0].replace("_", " ").capitalize()
+        axes.set_ylabel(f"{name} (%)" if scale == 100 else "RMSE")
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from gptcli.data.tasks.recipe import Task
-from gptcli.results import CellScore, ClaimResult, format_metric, mean_of_all
+from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all, metric_scale
 from gptcli.studies.recipe import Study, Variant
 from gptcli.studies.report.scores import Summary
 
@@ -137,7 +137,8 @@ class StudyScores:
 
     @property
     def has_average(self) -> bool:
-        return self.study.average and len(self.tasks) > 1
+        metrics = [task.metrics[0] for task in self.tasks]
+        return self.study.average and len(metrics) > 1 and can_be_averaged(metrics)
 
     def paper_average(self, variant: Variant) -> float | None:
         if variant.paper_average and [task.name for task in self.tasks] == self.study.tasks:
@@ -166,17 +167,23 @@ def verdict_in_words(claim: ClaimResult) -> str:
     return f"{claim.verdict}, on one seed" if claim.is_decided and claim.seeds == 1 else claim.verdict
 
 
+def claim_in_words(claim: ClaimResult) -> str:
+    """Name the unit of a difference that is not in points."""
+    return f"{claim.claim} (fall in RMSE)" if metric_scale(claim.metric) == 1 else claim.claim
+
+
 def claims_grid(claims: list[ClaimResult]) -> Grid:
-    def points(value: float | None) -> str:
-        return "-" if value is None else f"{100 * value:+z.1f}"
+    def signed(claim: ClaimResult, value: float | None) -> str:
+        text = format_metric(claim.metric, value)
+        return text if text.startswith("-") else f"+{text}"
 
     rows = [
         [
-            claim.claim,
+            claim_in_words(claim),
             verdict_in_words(claim),
-            points(claim.paper_difference),
-            points(claim.difference),
-            "-" if claim.low is None or claim.high is None else f"{100 * claim.low:+.1f} to {100 * claim.high:+.1f}",
+            signed(claim, claim.paper_difference),
+            signed(claim, claim.difference),
+            "-" if claim.low is None else f"{signed(claim, claim.low)} to {signed(claim, claim.high)}",
             f"{len(claim.tasks)} × {claim.seeds}",
         ]
         for claim in claims
