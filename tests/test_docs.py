@@ -21,7 +21,8 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     )
 
 
-def test_the_readmes_commands_run_at_tiny_size(corpus, published, monkeypatch):
+def test_the_readmes_commands_run_at_tiny_size(corpus, pretrained, published, monkeypatch):
+    shutil.copytree(pretrained, "openai-community/openai-gpt")  # a folder of that name stands in for the Hub's model
     shutil.copytree(corpus.parent, "books")
     shutil.copytree(published / "files", "data")
     write_task("reviews.csv", "classification", 30)
@@ -30,7 +31,7 @@ def test_the_readmes_commands_run_at_tiny_size(corpus, published, monkeypatch):
     smaller = {
         "pretrain": [*MICRO, "--minutes", 0.002],
         "finetune": ["--steps", 1],
-        "ablate": ["--steps", 1, "--tasks", "rte"],
+        "ablate": ["--steps", 1, "--tasks", "rte", "--seeds", 1],
     }
     lines = re.findall(r"^gptcli (.*)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     for words in (shlex.split(line, comments=True) for line in lines):
