@@ -1,102 +1,124 @@
 """Store very small artefacts of the installed gptcli, which every later version must open, resume and score.
 
-    python tests/past/store.py tests/past/FOLDER
+    python -m tests.past.store tests/past/FOLDER
 
-v1 was made by commit 664b882, and is never made again. A later format version gets a folder of its own.
+Each release gets a folder of its own, which is never made again. Commit 664b882 made v1, and 6663139 made v0.2.0.
+List here only what no earlier folder covers.
 """
 
-import inspect
 import json
 import os
+import random
 import shlex
-import signal
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
-from typer.main import get_command
+import pytest
+import tokenizers
+import torch
+import transformers as hf
 
-from gptcli import api, results
-from gptcli.cli.app import app
-from gptcli.training.loop import Loop
-from tests.support import prose, run, run_json, write_task
+from tests.past.promises import interface, losses
+from tests.support import THINGS, prose, read_lines, run, run_json, stop_at, write_rows, write_task
 
-KINDS = ["classification", "entailment", "similarity", "multiple-choice", "regression"]
-PRETRAIN = "pretrain corpus.txt --preset preset.yaml --precision fp32"
-FINETUNE = "finetune --model lm --steps 6 --batch-size 8 --precision fp32"
-ABLATE = "ablate study.yaml snapshots.yaml --scale scale.yaml --corpus corpus.txt --precision fp32"
+FINETUNE = "finetune --steps 6 --batch-size 8 --precision fp32"
+CONTINUE = "pretrain corpus.txt --model llama --steps 6 --batch-size 4 --lr 0.01 --precision fp32"
+AUTO = "pretrain corpus.txt --preset auto --precision fp32 --set width=8 --set vocab_size=270 --set context=32"
+UNTIMED = "--set fit_to_minutes=false --steps 8 --set layers=2 --set heads=2 --batch-size 4"
+ABLATE = "ablate study.yaml corpora.yaml --scale scale.yaml --corpus corpus.txt --precision fp32"
 FINISHED = {
-    "lm": PRETRAIN,
-    "lstm": f"{PRETRAIN} --set backbone=lstm",
-    **{kind: f"{FINETUNE} --train {kind}.csv" for kind in KINDS},
-    "recipe": f"{FINETUNE} --task task.yaml",
+    "lm": "pretrain corpus.txt --preset preset.yaml --precision fp32",
+    "auto": f"{AUTO} --minutes 0.01",
+    "auto-untimed": f"{AUTO} {UNTIMED}",
+    "llama-continued": CONTINUE,
+    "lora": f"{FINETUNE} --train moods.csv --model lm --lora 2",
+    "multi-label": f"{FINETUNE} --train things.csv --model lm --multi-label --set class_weight=balanced",
+    "llama-tuned": f"{FINETUNE} --train moods.csv --model llama --lr 0.003 --set long_text=both --set max_length=12",
+    "llama-lora": f"{FINETUNE} --train pairs.csv --model llama --lora 2",
+    "default-model": f"{FINETUNE} --train moods.csv",
 }
-UNFINISHED = {
-    "stopped-pretraining": f"{PRETRAIN} --set norm=pre --set optimizer=muon",
-    "stopped-finetuning": f"{FINETUNE} --train classification.csv --batch-size 16 --keep-best",
-}
+STOPPED = ["auto", "llama-continued", "lora", "llama-tuned", "default-model"]
 RECIPES = {
-    "preset.yaml": "settings: {layers: 2, width: 8, heads: 2, context: 32, vocab_size: 300, batch_size: 4, steps: 8,\n"
+    "preset.yaml": "settings: {layers: 2, width: 8, heads: 2, context: 32, vocab_size: 270, batch_size: 4, steps: 8,\n"
     "  lr: 1.0e-2, finetune_lr: 3.0e-3}",
-    "task.yaml": "name: moods\nformat: classification\nlabels: [Bad, Good]\nmetrics: [f1, accuracy]\n"
-    "zero_shot: {rule: next-word, prompt: very, words: [bad, good]}\n"
-    "files: {columns: {texts: [text]}, splits: {train: classification.csv, dev: more.csv}}",
-    "scale.yaml": "preset: preset.yaml\npretraining: {snapshots: 1}\nsettings: {steps: 3}",
-    "study.yaml": "tasks: [task.yaml]\nvariants: [{name: full}, {name: bare, settings: {pretrained: false}}]\n"
-    "claims: [{text: Pretraining helps, better: full, worse: bare}]",
-    "snapshots.yaml": "tasks: [task.yaml]\nzero_shot: true",
+    "scale.yaml": "preset: preset.yaml\nsettings: {steps: 3}",
+    "study.yaml": "tasks: [{train: things.csv, multi_label: true, skip_bad_rows: true}]\n"
+    "settings: {max_train_examples: 24, long_text: tail, class_weight: balanced}\n"
+    "variants: [{name: own}, {name: llama, model: llama, settings: {lora: 2}}]\n"
+    "claims: [{text: Llama is better, better: llama, worse: own, least_train_examples: 10}]",
+    "corpora.yaml": "tasks: [moods.csv]\n"
+    "variants: [{name: other, corpus: other.txt, pretraining: {backbone: stock, embedding_lr: 0.1, max_tokens: 900}}]",
 }
 
 
-def losses(folder):
-    return [json.loads(line)["loss"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+def save_stock_model(folder, config, start_token):
+    """Save random weights, with a tokenizer that may begin every text with a start token."""
+    learner = tokenizers.ByteLevelBPETokenizer()
+    learner.train_from_iterator([prose(20)], 280, special_tokens=["<s>", "<|endoftext|>"], show_progress=False)
+    tokenizer = tokenizers.Tokenizer.from_str(learner.to_str())
+    special = {"eos_token": "<|endoftext|>"}
+    if start_token:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 0)])
+        special["bos_token"] = "<s>"
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def interface():
-    commands = get_command(app).commands
-    functions = {name: getattr(api, name) for name in api.__all__ if inspect.isfunction(getattr(api, name))}
-    types = {name: kind for name, kind in vars(results).items() if getattr(kind, "__module__", "") == results.__name__}
-    return {
-        "flags": {name: [flag for p in command.params for flag in p.opts] for name, command in commands.items()},
-        "arguments": {name: list(inspect.signature(function).parameters) for name, function in functions.items()},
-        "fields": {name: list(kind.model_fields) for name, kind in types.items() if hasattr(kind, "model_fields")},
-    }
-
-
-def stop_at_step_4(loop):
-    if loop.state.step == 4:
-        signal.raise_signal(signal.SIGINT)
+def write_inputs():
+    Path("corpus.txt").write_text(prose(40))
+    Path("other.txt").write_text(prose(40, seed=1))
+    write_task("moods.csv", "classification", 40)
+    write_task("pairs.csv", "entailment", 40)
+    rng = random.Random(0)
+    chosen = [rng.sample(THINGS[:3], rng.randint(1, 2)) for _ in range(40)]
+    rows = [{"text": f"{n} of the {' and '.join(some)}", "labels": ";".join(some)} for n, some in enumerate(chosen)]
+    write_rows("things.csv", rows)
+    for name, text in RECIPES.items():
+        Path(name).write_text(f"format_version: 1\n{text}\n")
+    shape = {"vocab_size": 280, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape |= {"max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.2}
+    save_stock_model("llama", hf.LlamaConfig(**shape, intermediate_size=16, num_key_value_heads=1), start_token=True)
+    save_stock_model("openai-community/gpt2", hf.GPT2Config(**shape), start_token=False)  # stands in for the default
 
 
 def main(folder):
     folder.mkdir()
     os.chdir(folder)
-    Path("corpus.txt").write_text(prose(40))
-    for kind in KINDS:
-        write_task(f"{kind}.csv", kind, 40)
-    write_task("more.csv", "classification", 12, seed=1)
-    for name, text in RECIPES.items():
-        Path(name).write_text(f"format_version: 1\n{text}\n")
-
-    expected = {"interface": interface(), "finished": {}, "unfinished": {}}
+    write_inputs()
+    scratch = Path(tempfile.mkdtemp())
+    expected = {"interface": interface(), "finished": {}, "unfinished": {}, "text": {}, "predictions": {}}
     for name, command in FINISHED.items():
-        result = run_json(*shlex.split(command), "--out", name)
+        words = shlex.split(command)
+        result = run_json(*words, "--out", name)
         expected["finished"][name] = {"command": command, "result": result, "losses": losses(name)}
+        if words[0] == "pretrain":
+            expected["text"][name] = run_json("eval", name, "--text", "corpus.txt", "--precision", "fp32")["metrics"]
+        else:
+            file, out = words[words.index("--train") + 1], scratch / f"{name}.jsonl"
+            run("predict", name, file, "--out", out, "--probabilities", "--precision", "fp32")
+            expected["predictions"][name] = {"file": file, "first_rows": read_lines(out)[:4]}
     expected["study"] = {"command": ABLATE, "result": run_json(*shlex.split(ABLATE), "--out", "study")}
-    expected["text"] = {name: run_json("eval", name, "--text", "corpus.txt")["metrics"] for name in ("lm", "lstm")}
-    for name, command in UNFINISHED.items():
-        run(*shlex.split(command), "--out", f"../{name}")
-        expected["unfinished"][name] = {"command": command, "losses": losses(f"../{name}")}
-    Loop._status = stop_at_step_4
-    for name, command in UNFINISHED.items():
-        run(*shlex.split(command), "--out", name, status=130)
+    for name in STOPPED:
+        words, stopped = shlex.split(FINISHED[name]), f"stopped-{name}"
+        with pytest.MonkeyPatch.context() as patch:
+            stop_at(patch, 3)
+            run(*words, "--out", stopped, status=130)
+        shutil.copytree(stopped, scratch / stopped)
+        resumed = run(*words, "--out", scratch / stopped).stderr
+        step = int(resumed.split("Resuming from step ")[1].split()[0])
+        expected["unfinished"][stopped] = {"command": FINISHED[name], "step": step, "losses": losses(scratch / stopped)}
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
     for path in [*Path().rglob("*.png"), *Path().rglob("*.lock")]:  # nothing reads these
         path.unlink()
-    for path in [*Path().rglob("run.json"), *Path().rglob("report.*"), Path("expected.json")]:  # to make it movable
-        path.write_text(path.read_text().replace(f"{folder}{os.sep}", "").replace(str(folder), "."))
+    for path in Path().rglob("*"):  # to make it movable
+        if path.is_file() and path.suffix != ".safetensors":
+            path.write_text(path.read_text().replace(f"{folder}{os.sep}", "").replace(str(folder), "."))
 
 
 if __name__ == "__main__":

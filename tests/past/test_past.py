@@ -1,4 +1,4 @@
-"""What earlier releases stored and promised. The artefacts and these tests stay for good."""
+"""What earlier releases stored and promised. The artefacts and these tests stay for good, and use only commands."""
 
 import json
 import shlex
@@ -7,16 +7,30 @@ from pathlib import Path
 
 import pytest
 
-from tests.past.store import KINDS, interface, losses
+from tests.past.promises import interface, losses
 from tests.support import read_lines, run, run_json
 
-STORED = Path(__file__).with_name("v1")
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+HERE = Path(__file__).parent
+EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("*/expected.json"))}
 
 
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path):
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+def afresh(command):
+    """Return the words that start an old command's run anew. Where a default has changed, name the old one here."""
+    words = shlex.split(command)
+    if "--train" in words and "--model" not in words:
+        words += ["--model", "openai-community/gpt2"]
+    return [*words, "--out", "afresh"]
+
+
+def each(kind):
+    cases = [(release, name) for release, expected in EXPECTED.items() for name in expected.get(kind, {})]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+def copy_of(release):
+    """Copy a release's files into the test's own folder, and return what that release made of them."""
+    shutil.copytree(HERE / release, Path.cwd(), dirs_exist_ok=True)
+    return EXPECTED[release]
 
 
 def assert_has(new, old):
@@ -31,20 +45,23 @@ def assert_has(new, old):
         assert new == (pytest.approx(old, abs=1e-4) if isinstance(old, float) else old)
 
 
-@pytest.mark.parametrize("name", EXPECTED["finished"])
-def test_the_old_command_finds_its_run_finished_and_gives_the_same_curve_afresh(name):
-    past = EXPECTED["finished"][name]
+@each("finished")
+def test_the_old_command_finds_its_run_finished_and_gives_the_same_curve_afresh(release, name):
+    past = copy_of(release)["finished"][name]
     again = run(*shlex.split(past["command"]), "--out", name, "--json")
     assert "already finished" in again.stderr
     assert_has(json.loads(again.stdout), past["result"])
-    run(*shlex.split(past["command"]), "--out", "afresh")
-    assert losses("afresh") == pytest.approx(past["losses"], abs=1e-4)
+    if "--minutes" not in past["command"]:  # the length of such a run depends on the machine
+        run(*afresh(past["command"]))
+        assert losses("afresh") == pytest.approx(past["losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "recipe"])
-def test_a_stored_run_scores_and_predicts_as_it_did(name):
-    score = run_json("eval", name, "--precision", "fp32")
-    assert_has(score["metrics"], EXPECTED["finished"][name]["result"]["metrics"])
+@pytest.mark.parametrize(
+    "name", ["classification", "entailment", "similarity", "multiple-choice", "regression", "recipe"]
+)
+def test_a_run_of_the_first_release_scores_and_predicts_as_it_did(name):
+    past = copy_of("v1")["finished"][name]
+    assert_has(run_json("eval", name, "--precision", "fp32")["metrics"], past["result"]["metrics"])
     file = "more.csv" if name == "recipe" else f"{name}.csv"
     run("predict", name, file, "--out", "out.jsonl", "--precision", "fp32")
     key = "prediction" if name == "regression" else "confidence"
@@ -52,34 +69,51 @@ def test_a_stored_run_scores_and_predicts_as_it_did(name):
     assert all(pytest.approx(row[key], abs=1e-4) in now for row in read_lines(f"{name}/scores-dev.jsonl"))
 
 
-@pytest.mark.parametrize("name", EXPECTED["text"])
-def test_a_stored_language_model_has_the_same_loss(name):
+@each("predictions")
+def test_a_stored_run_scores_and_predicts_as_it_did(release, name):
+    expected = copy_of(release)
+    assert_has(
+        run_json("eval", name, "--precision", "fp32")["metrics"], expected["finished"][name]["result"]["metrics"]
+    )
+    past = expected["predictions"][name]
+    run("predict", name, past["file"], "--out", "out.jsonl", "--probabilities", "--precision", "fp32")
+    assert_has(read_lines("out.jsonl")[: len(past["first_rows"])], past["first_rows"])
+
+
+@each("text")
+def test_a_stored_language_model_has_the_same_loss(release, name):
+    past = copy_of(release)["text"][name]
     metrics = run_json("eval", name, "--text", "corpus.txt", "--precision", "fp32")["metrics"]
-    assert metrics == pytest.approx(EXPECTED["text"][name], rel=1e-5)
+    assert {key: metrics[key] for key in past} == pytest.approx(past, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", EXPECTED["unfinished"])
-def test_an_unfinished_run_goes_on_as_it_would_have(name):
-    past = EXPECTED["unfinished"][name]
-    assert "Resuming from step 4 " in run(*shlex.split(past["command"]), "--out", name).stderr
+@each("unfinished")
+def test_an_unfinished_run_goes_on_as_it_would_have(release, name):
+    past = copy_of(release)["unfinished"][name]
+    assert f"Resuming from step {past.get('step', 4)} " in run(*shlex.split(past["command"]), "--out", name).stderr
     assert losses(name) == pytest.approx(past["losses"], abs=1e-4)
 
 
-def test_a_stored_study_has_nothing_left_to_run():
-    again = run(*shlex.split(EXPECTED["study"]["command"]), "--out", "study", "--json")
+@pytest.mark.parametrize("release", EXPECTED)
+def test_a_stored_study_has_nothing_left_to_run(release):
+    past = copy_of(release)["study"]
+    again = run(*shlex.split(past["command"]), "--out", "study", "--json")
     assert "Running" not in again.stderr
-    assert_has(json.loads(again.stdout.replace(str(Path.cwd()), "."))["cells"], EXPECTED["study"]["result"]["cells"])
+    result = json.loads(again.stdout.replace(f"{Path.cwd()}/", "").replace(str(Path.cwd()), "."))
+    assert_has(result["cells"], past["result"]["cells"])
 
 
-def test_every_flag_argument_and_field_is_still_there():
+@pytest.mark.parametrize("release", EXPECTED)
+def test_every_flag_argument_and_field_is_still_there(release):
     now = interface()
-    for kind, owners in EXPECTED["interface"].items():
+    for kind, owners in EXPECTED[release]["interface"].items():
         for owner, names in owners.items():
             assert set(names) <= set(now[kind][owner]), f"{owner} has lost one of its {kind}"
 
 
-def test_a_new_record_has_every_field_of_an_old_one():
-    run(*shlex.split(EXPECTED["finished"]["recipe"]["command"]), "--out", "afresh")
-    old, new = (json.loads(Path(folder, "run.json").read_text()) for folder in ("recipe", "afresh"))
+@pytest.mark.parametrize(("release", "name"), [("v1", "recipe"), ("v0.2.0", "multi-label")])
+def test_a_new_record_has_every_field_of_an_old_one(release, name):
+    run(*afresh(copy_of(release)["finished"][name]["command"]))
+    old, new = (json.loads(Path(folder, "run.json").read_text()) for folder in (name, "afresh"))
     assert old.keys() <= new.keys()
     assert_has(new["task"], old["task"])
