@@ -21,7 +21,7 @@ from gptcli.records import Preset, find_recipe, read_recipe
 from gptcli.settings import PretrainSettings, resolve
 from gptcli.system.files import read_json
 from gptcli.system.hardware import Hardware
-from gptcli.training.speed import forward_flops, matmul_flops_per_second
+from gptcli.training.cost import forward_flops, matmul_flops_per_second
 
 MODEL = "distilbert/distilgpt2"
 

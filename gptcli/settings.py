@@ -4,6 +4,7 @@ The descriptions here are the source of docs/settings.md.
 """
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -18,6 +19,8 @@ LORA_FINETUNE_LR = 5e-4
 MOST_LAYERS, MOST_WIDTH, MOST_TOKENS, MOST_STEPS = 1_000, 2**16, 2**21, 10**8 - 1
 Backbone = Literal["transformer", "lstm", "stock"]
 LongText = Literal["head", "tail", "both"]
+PAPER_MODEL, GPT2_MODEL = "openai-community/openai-gpt", "openai-community/gpt2"
+PRETRAIN_OUT = Path("runs/pretrain")
 
 
 def _split_commas(value: Any) -> Any:
@@ -191,3 +194,9 @@ def resolve(kind: type[Settings], *layers: Mapping[str, Any]) -> tuple[Settings,
     what = {"epochs": None} | {key: value for key, value in merged.items() if key in kind.model_fields}
     how = {key: value for key, value in merged.items() if key in Execution.model_fields}
     return validate(kind, what, "Setting"), validate(Execution, how, "Setting")
+
+
+def default_model() -> str:
+    """Return the model that a task starts from when none is named."""
+    has_run = (PRETRAIN_OUT / "run.json").exists() or (PRETRAIN_OUT / "config.json").exists()
+    return str(PRETRAIN_OUT) if has_run else PAPER_MODEL

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gptcli.cli import options as o
 from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Outcome, literal
+from gptcli.cli.terminal import Output, literal
 
 if TYPE_CHECKING:
     from gptcli.studies.report.document import Report
@@ -39,7 +39,7 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Reproduce the paper's tables and figures, or run a study of your own.
 
     Training options apply to fine-tuning, and --steps to every run. For pretraining: --set pretraining.KEY=VALUE.
@@ -49,7 +49,7 @@ def run(flags: o.Flags) -> Outcome:
     result, report = run_studies(flags)
     failed = sum(cell.status == "failed" for cell in result.cells)
     failure = f"{failed} score(s) failed; the report says why. The same command tries them again." if failed else None
-    return Outcome(result, _summary(report) if report else [], failure)
+    return Output(result, _summary(report) if report else [], failure)
 
 
 def _summary(report: Report) -> list[Any]:

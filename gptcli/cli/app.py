@@ -11,18 +11,17 @@ import typer
 
 from gptcli import __version__
 from gptcli.cli import ablate, check, compare, evaluate, export, finetune, generate, options, predict, pretrain, recipes
-from gptcli.cli.streams import Outliving
-from gptcli.cli.terminal import Command, Group, job, show, show_json
+from gptcli.cli.terminal import Command, Group, UnbreakableStream, job, show, show_json
 from gptcli.errors import RunError
 
 
 def _command(module: ModuleType) -> Callable[..., None]:
     def command(cli_context: typer.Context, json: bool, debug: bool, **values: Any) -> None:
         with job(cli_context, debug):
-            outcome = module.run(options.given(values))
-            show_json(outcome.result.as_json()) if json else show(*outcome.report)
-            if outcome.failure:
-                raise RunError(outcome.failure)
+            output = module.run(options.given(values))
+            show_json(output.result.as_json()) if json else show(*output.report)
+            if output.failure:
+                raise RunError(output.failure)
 
     declared = {"cli_context": (typer.Context, inspect.Parameter.empty)} | module.OPTIONS | options.OUTPUT
     parameters = [
@@ -79,7 +78,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a legacy console must not crash a finished run
-    sys.stdout, sys.stderr = (cast(TextIO, Outliving(stream)) for stream in (sys.stdout, sys.stderr))
+    sys.stdout, sys.stderr = (cast(TextIO, UnbreakableStream(stream)) for stream in (sys.stdout, sys.stderr))
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages: fewer page faults
     app(prog_name="gptcli")

@@ -5,7 +5,7 @@ from typing import Any
 
 from gptcli.cli import options as o
 from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 
 EXAMPLES = ("gptcli check", "gptcli check --device cuda:1 --out check.json")
 OPTIONS = {
@@ -15,7 +15,7 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Test this machine's device in about a minute: the fast paths, a resume and the speed."""
     from gptcli.jobs.check import check
 
@@ -34,4 +34,4 @@ def run(flags: o.Flags) -> Outcome:
             f"{result.share_of_peak:.0%} of the measured peak of {result.peak_flops / 1e9:,.0f} GFLOP/s."
         ]
     failure = "A check failed. Do not trust that path on this device; --out FILE saves the details for a bug report."
-    return Outcome(result, report, None if result.passed else failure)
+    return Output(result, report, None if result.passed else failure)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gptcli.cli import options as o
 from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 
 EXAMPLES = ("gptcli compare runs/rte runs/rte-lora", "gptcli compare runs/a runs/b --file labelled.csv")
 OPTIONS = {
@@ -17,7 +17,7 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Give the difference of two runs' scores on the same examples, with its interval."""
     from gptcli.jobs.compare import compare
     from gptcli.results import format_interval, format_metric
@@ -34,6 +34,6 @@ def run(flags: o.Flags) -> Outcome:
         )
         verdict = f"Its 95% interval is {format_interval(result.metric, (result.low, result.high))}, {finding}."
     header = [f"{result.split}, {result.examples:,} examples", result.metric]
-    return Outcome(
+    return Output(
         result, [table(header, rows), "", verdict, "Another seed would differ again: `gptcli ablate` covers that."]
     )

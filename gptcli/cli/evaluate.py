@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 from gptcli.cli import options as o
 from gptcli.cli.score_tables import class_report, describe_split, score_report, table
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 from gptcli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _FLAGS_OF_MODE = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Score a fine-tuned run, or a language model on text or zero-shot."""
     asked = [key for key in ("text", "zero_shot", "file") if key in flags]
     mode = f"--{asked[0].replace('_', '-')}" if asked else "scoring a split"
@@ -63,13 +63,13 @@ def run(flags: o.Flags) -> Outcome:
         if others:
             raise UsageError("--text reads one field. Give --text-column once.")
         of_text = evaluate_text(text_column=column, **flags)
-        return Outcome(of_text, _text_report(of_text))
+        return Output(of_text, _text_report(of_text))
     if flags.pop("zero_shot", False):
         tasks = flags.pop("task").split(",") if "task" in flags else ()
         zero_shot = evaluate_zero_shot(tasks=tasks, **flags)
-        return Outcome(zero_shot, _zero_shot_report(zero_shot))
+        return Output(zero_shot, _zero_shot_report(zero_shot))
     score = evaluate(**flags)
-    return Outcome(score, score_report(score) + class_report(score))
+    return Output(score, score_report(score) + class_report(score))
 
 
 def _text_report(result: TextScore) -> list[RenderableType]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gptcli.cli import options as o
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 
 EXAMPLES = ("gptcli export runs/pretrain --out my-gpt", "gptcli export runs/rte --out rte --push-to-hub USER/gpt-rte")
 OPTIONS = {
@@ -16,10 +16,10 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Write a stock Transformers folder that loads without gptcli."""
     from gptcli.jobs.export import export
 
     result = export(**flags)
     summary = f"Exported to {result.out}, as {result.architecture}. Its README.md shows how to use it."
-    return Outcome(result, [summary, f"Uploaded to {result.url}"] if result.url else [summary])
+    return Output(result, [summary, f"Uploaded to {result.url}"] if result.url else [summary])

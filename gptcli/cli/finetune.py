@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from gptcli.cli import options as o
 from gptcli.cli.score_tables import class_report, score_report
-from gptcli.cli.terminal import Outcome, next_step
+from gptcli.cli.terminal import Output, next_step
 
 EXAMPLES = (
     "gptcli finetune --task rte --data glue/",
@@ -37,7 +37,7 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Fine-tune a model on one of the paper's tasks, or on a file of your own."""
     from gptcli.jobs.finetune import finetune
 
@@ -65,4 +65,4 @@ def run(flags: o.Flags) -> Outcome:
             "predictions.csv",
             *["--probabilities"] * bool(result.classes),
         ]
-    return Outcome(result, [*report, f"\nSaved in {result.out}.", next_step("gptcli", *onward)])
+    return Output(result, [*report, f"\nSaved in {result.out}.", next_step("gptcli", *onward)])

@@ -1,7 +1,7 @@
 """gptcli generate"""
 
 from gptcli.cli import options as o
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 
 EXAMPLES = ('gptcli generate runs/pretrain "It was a dark night" --top-p 0.9 --seed 1',)
 OPTIONS = {
@@ -16,9 +16,9 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Continue a prompt."""
     from gptcli.jobs.generate import generate
 
     result = generate(**flags)
-    return Outcome(result, [result.text])
+    return Output(result, [result.text])

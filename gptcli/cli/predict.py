@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gptcli.cli import options as o
-from gptcli.cli.terminal import Outcome
+from gptcli.cli.terminal import Output
 
 EXAMPLES = ("gptcli predict runs/reviews new.csv --out predictions.csv",)
 OPTIONS = {
@@ -17,10 +17,10 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Add a fine-tuned model's predictions to the rows of a file."""
     from gptcli.jobs.predict import predict
 
     result = predict(**flags)
     summary = f"Wrote {result.rows:,} predictions to {result.out}. {result.truncated:,} of the rows were truncated."
-    return Outcome(result, [summary])
+    return Output(result, [summary])

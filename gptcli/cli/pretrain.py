@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gptcli.cli import options as o
-from gptcli.cli.terminal import Outcome, literal, next_step
+from gptcli.cli.terminal import Output, literal, next_step
 
 EXAMPLES = (
     "gptcli pretrain books/ --minutes 10",
@@ -24,7 +24,7 @@ OPTIONS = {
 }
 
 
-def run(flags: o.Flags) -> Outcome:
+def run(flags: o.Flags) -> Output:
     """Train a language model on a corpus."""
     from gptcli.jobs.pretrain import pretrain
 
@@ -43,4 +43,4 @@ def run(flags: o.Flags) -> Outcome:
         report += ["That was the paper's method. --preset auto departs from it to learn more in the same time."]
     task = "rte" if "corpus" in flags else "docstrings"
     own_model = [] if Path(result.out) == Path("runs/pretrain") else ["--model", result.out]
-    return Outcome(result, [*report, next_step("gptcli", "finetune", "--task", task, *own_model)])
+    return Output(result, [*report, next_step("gptcli", "finetune", "--task", task, *own_model)])

@@ -1,5 +1,6 @@
 """What reaches the terminal: progress and errors on standard error, results on standard output."""
 
+import errno
 import json
 import logging
 import os
@@ -8,10 +9,10 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import typer
 from rich.console import Console, RenderableType
@@ -25,9 +26,10 @@ from gptcli.system.interrupts import stopping_at_once
 
 _LOG_LINE_SECONDS = 15
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal
 
 
-class Outcome(NamedTuple):
+class Output(NamedTuple):
     """What a command returns: its result for --json, the same for a reader, and why it must exit with 1."""
 
     result: Any
@@ -174,3 +176,28 @@ def _log_lines(title: str, total: float | None, first: float) -> Iterator[progre
             shown = now
 
     yield advance
+
+
+class UnbreakableStream:
+    """Standard output or error that outlives its reader. Losing the display must never lose work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            if error.errno not in _READER_IS_GONE:
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

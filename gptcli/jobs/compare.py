@@ -9,14 +9,14 @@ from gptcli.data.tasks.examples import FileFlags, Label
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.errors import UsageError
+from gptcli.jobs.evaluate import find_data
 from gptcli.jobs.finetune import splits_for
-from gptcli.jobs.run_data import find_data
 from gptcli.records import plain_name, validate
 from gptcli.results import CompareResult
 from gptcli.runs.models import find_model
 from gptcli.runs.record import read_run
-from gptcli.runs.scored_rows import read_predictions
 from gptcli.scoring.intervals import difference_margin, jackknife
+from gptcli.scoring.predictions import read_predictions
 from gptcli.settings import FinetuneSettings
 from gptcli.system import progress
 from gptcli.system.files import fingerprint

@@ -10,19 +10,19 @@ from typing import Any, cast
 
 from gptcli.data.corpus.sources import find_corpus
 from gptcli.data.corpus.token_cache import tokenise
-from gptcli.data.own.task import read_labelled
+from gptcli.data.own.task import read_labelled, read_task_again
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.labels import label_key
 from gptcli.data.tasks.recipe import Task, find_task
 from gptcli.data.tasks.splits import Split, TaskData, take_sample
 from gptcli.errors import RunError, Unavailable, UsageError
 from gptcli.jobs.outputs import check_may_write_predictions, write_mistakes, write_submission
-from gptcli.jobs.run_data import find_data
 from gptcli.records import as_list, builtin_recipes, validate
 from gptcli.results import Score, TextScore, ZeroShotResult
 from gptcli.runs.models import StoredModel, find_model
+from gptcli.runs.record import RunRecord
 from gptcli.scoring.bag_of_words import BagOfWords
-from gptcli.scoring.perplexity import perplexity, text_loss
+from gptcli.scoring.likelihood import perplexity, text_loss
 from gptcli.scoring.predictions import Predictions
 from gptcli.scoring.scores import score_predictions
 from gptcli.scoring.zero_shot import ZeroShotScorer
@@ -250,3 +250,18 @@ def _match_labels(task: Task, own: Task, model: str) -> list[int]:
             f"Fine-tune it first: gptcli finetune --task {task.name} --model {model}"
         )
     return [positions[label_key(label)] for label in own.labels]
+
+
+def find_data(run: RunRecord | None, name: str, task: Task, data: str | Path | None) -> TaskData:
+    """Find again the data that a run was fine-tuned on."""
+    assert run is not None
+    inputs = run.inputs
+    if task.layout is None:
+        return TaskData.locate(task, data, [Path(inputs.data)] if inputs.data else [])
+    if not inputs.train or not all(Path(file).exists() for file in (inputs.train, inputs.dev) if file):
+        raise UsageError(f"The files that {name} was trained with have moved. Name a labelled file with --file.")
+    found = read_task_again(Path(inputs.train), Path(inputs.dev) if inputs.dev else None, task.layout)
+    trained_on = found.split("train", FinetuneSettings(**run.settings).train_cap).fingerprint
+    if not inputs.dev and trained_on != run.fingerprints["training data"]:
+        raise UsageError(f"{inputs.train} has changed, so its held-out rows are no longer known. Use --file.")
+    return found

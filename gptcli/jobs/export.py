@@ -12,11 +12,10 @@ from gptcli.errors import UsageError
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights import stock
-from gptcli.model.weights.decoder import has_stock_classifier, write_decoder
+from gptcli.model.weights.stock import has_stock_classifier, write_decoder
 from gptcli.results import ExportResult
-from gptcli.runs.card import export_card
 from gptcli.runs.models import StoredModel, find_model, refuse_writing_over
-from gptcli.runs.saving import generation_config, special_token_ids, without_progress_bars
+from gptcli.runs.saving import export_card, generation_config, special_token_ids, without_progress_bars
 from gptcli.system import hub
 from gptcli.system.files import write_json
 

@@ -25,18 +25,14 @@ from gptcli.model.weights.lora import add_lora
 from gptcli.model.weights.transfer import start_task_model
 from gptcli.records import validate
 from gptcli.results import FinetuneResult
-from gptcli.runs.card import run_card
-from gptcli.runs.curves import draw_losses
-from gptcli.runs.defaults import GPT2_MODEL, default_model
-from gptcli.runs.logbook import read_log
+from gptcli.runs.logbook import draw_losses, read_log
 from gptcli.runs.models import KEPT_START, StoredModel, find_start, refuse_writing_over
 from gptcli.runs.record import Identity, RunInputs, read_run
-from gptcli.runs.saving import save_all_but_weights, save_model, special_token_ids
-from gptcli.runs.scored_rows import write_predictions
+from gptcli.runs.saving import run_card, save_all_but_weights, save_model, special_token_ids
 from gptcli.scoring.bag_of_words import BagOfWords
-from gptcli.scoring.predictions import Predictor
+from gptcli.scoring.predictions import Predictor, write_predictions
 from gptcli.scoring.scores import score_predictions
-from gptcli.settings import LORA_FINETUNE_LR, Execution, FinetuneSettings, Reading, resolve
+from gptcli.settings import GPT2_MODEL, LORA_FINETUNE_LR, Execution, FinetuneSettings, Reading, default_model, resolve
 from gptcli.system.files import fingerprint
 from gptcli.system.hardware import Hardware
 from gptcli.tables import Rows

@@ -24,22 +24,19 @@ from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights.decoder_config import nanochat_config
 from gptcli.records import Preset, as_list, find_recipe, read_recipe
 from gptcli.results import PretrainResult
-from gptcli.runs.card import run_card
 from gptcli.runs.configs import count_parameters
-from gptcli.runs.curves import draw_losses
-from gptcli.runs.defaults import PRETRAIN_OUT
-from gptcli.runs.logbook import read_log
+from gptcli.runs.logbook import draw_losses, read_log
 from gptcli.runs.models import StoredModel, find_start, find_tokenizer, refuse_writing_over
 from gptcli.runs.record import Identity, RunInputs, RunRecord, read_run
-from gptcli.runs.saving import generation_config, save_all_but_weights, save_model, special_token_ids
-from gptcli.scoring.perplexity import perplexity, text_loss
-from gptcli.settings import PAPER_FINETUNE_LR, Execution, PretrainSettings, resolve
+from gptcli.runs.saving import generation_config, run_card, save_all_but_weights, save_model, special_token_ids
+from gptcli.scoring.likelihood import perplexity, text_loss
+from gptcli.settings import PAPER_FINETUNE_LR, PRETRAIN_OUT, Execution, PretrainSettings, resolve
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import BYTES_TO_TRAIN, require_memory
+from gptcli.training.cost import pretraining_tokens_per_second
 from gptcli.training.loop import Loop
 from gptcli.training.run import Hooks, Run, open_run
 from gptcli.training.schedule import peak_rate, rates_in_words
-from gptcli.training.speed import pretraining_tokens_per_second
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError, suggest
 from gptcli.records import RECIPE_FOLDERS, Preset, Recipe, RecipeKind, builtin_recipes, match_name, read_recipe
-from gptcli.runs.defaults import PAPER_MODEL, default_model
-from gptcli.settings import FinetuneSettings, PretrainSettings, resolve
+from gptcli.settings import PAPER_MODEL, FinetuneSettings, PretrainSettings, default_model, resolve
 
 
 class _AnyRecipe(Recipe):

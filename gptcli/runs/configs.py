@@ -10,7 +10,7 @@ from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.config import KNOWN_KEYS
 from gptcli.model.weights import stock
 from gptcli.model.weights.decoder_config import config_from_decoder, is_decoder
-from gptcli.runs.defaults import GPT2_MODEL
+from gptcli.settings import GPT2_MODEL
 from gptcli.system.files import read_json
 from gptcli.system.memory import BYTES_TO_LOAD, BYTES_TO_TRAIN, require_memory
 

@@ -16,21 +16,19 @@ from gptcli.errors import Unavailable, UsageError
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.heads import task_model_class
 from gptcli.model.weights import stock
-from gptcli.model.weights.decoder import read_decoder
 from gptcli.model.weights.lora import merge_lora
+from gptcli.model.weights.stock import read_decoder
 from gptcli.model.weights.transfer import assemble
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
 from gptcli.runs.configs import read_config
-from gptcli.runs.defaults import GPT2_MODEL
 from gptcli.runs.folder import differences
 from gptcli.runs.record import Identity, RunRecord, read_run
 from gptcli.runs.saving import ADAPTER_FILE, without_progress_bars
 from gptcli.scoring.predictions import Predictor
-from gptcli.settings import LongText
+from gptcli.settings import GPT2_MODEL, LongText
 from gptcli.system import hub
-from gptcli.system.files import file_fingerprint, fingerprint, refuse_lfs_pointer
+from gptcli.system.files import file_fingerprint, fingerprint, refuse_lfs_pointer, weight_files
 from gptcli.system.hardware import Hardware
-from gptcli.system.model_files import weight_files
 
 KEPT_START = "checkpoints/start"
 _SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "lstm_units", "n_inner")

@@ -1,4 +1,4 @@
-"""Write a model's files."""
+"""Write a model's files, and its card."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,9 @@ from transformers.utils import logging as transformers_logging
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.model import GptcliConfig
 from gptcli.model.backbone import GptcliPreTrainedModel
+from gptcli.results import FinetuneResult, PretrainResult, format_metric
+from gptcli.runs.record import RunRecord
+from gptcli.system.templates import render
 
 ADAPTER_FILE = "adapter.safetensors"
 
@@ -51,3 +54,16 @@ def generation_config(config: GptcliConfig) -> GenerationConfig:
 def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]:
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_of_text_id)
     return ends | {"pad_token_id": tokenizer.id_of(tokenizer.pad_token(for_task))}
+
+
+def run_card(config: GptcliConfig, result: PretrainResult | FinetuneResult, settings: Any, rates: str) -> str:
+    return render("card.md", config=config, result=result, settings=settings, rates=rates, metric=format_metric)
+
+
+def export_card(config: GptcliConfig, run: RunRecord | None, name: str) -> str:
+    result: PretrainResult | FinetuneResult | None = None
+    if run and run.result and run.command == "pretrain":
+        result = PretrainResult(**run.result)
+    elif run and run.result and config.task_format:
+        result = FinetuneResult(**run.result)
+    return render("card.md", config=config, result=result, quoted_name=repr(name), metric=format_metric)

@@ -8,7 +8,7 @@ import torch
 
 from gptcli.data.batching import Share
 from gptcli.errors import RunError
-from gptcli.model.fast.casts import weights_unchanged
+from gptcli.model.fast.lm_loss import weights_unchanged
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import is_out_of_memory

@@ -1,16 +1,20 @@
-"""A fine-tuned model's answers."""
+"""A fine-tuned model's answers, and scores-SPLIT.jsonl, which keeps them. Classes and answers go by their position."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import torch
+from pydantic import BaseModel
 
 from gptcli.data.tasks.batches import rows_of, task_batch
 from gptcli.data.tasks.examples import Example, Format, Label
 from gptcli.data.tasks.inputs import Inputs
+from gptcli.data.tasks.splits import Split
 from gptcli.data.tokenizer import Tokenizer
-from gptcli.errors import RunError
+from gptcli.errors import RunError, UsageError
 from gptcli.model.heads import TaskModel
 from gptcli.scoring.batched import score_in_batches
 from gptcli.settings import LongText
@@ -72,3 +76,24 @@ def _answers(logits: torch.Tensor, problem_type: str | None) -> list[Answer]:
         rows = logits.sigmoid().tolist()
         return [Answer(tuple(int(p > 0.5) for p in row), min(max(p, 1 - p) for p in row), row) for row in rows]
     return [Answer(row.index(max(row)), max(row), row) for row in logits.softmax(-1).tolist()]
+
+
+class _Row(BaseModel):
+    prediction: Label
+
+
+def write_predictions(split: Split, predictions: Predictions, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for example, answer in zip(split.examples, predictions.answers, strict=True):
+            row = {"index": example.index, "part": example.part, "label": example.label}
+            file.write(json.dumps(row | {"prediction": answer.value, "confidence": answer.confidence}) + "\n")
+
+
+def read_predictions(path: Path, split: Split) -> list[Label]:
+    try:
+        lines = path.read_bytes().splitlines()
+        return [_Row.model_validate_json(line).prediction for line, _ in zip(lines, split.examples, strict=True)]
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{path} is damaged or missing. Restore it, or remove its folder to run that again."
+        ) from error

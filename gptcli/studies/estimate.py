@@ -22,8 +22,13 @@ from gptcli.settings import FinetuneSettings
 from gptcli.studies.plan import Cell
 from gptcli.studies.work import Pretraining
 from gptcli.system.hardware import Hardware
-from gptcli.training.memory import fitting_tokens
-from gptcli.training.speed import forward_flops, matmul_flops_per_second, pretraining_tokens_per_second, time_an_update
+from gptcli.training.cost import (
+    fitting_tokens,
+    forward_flops,
+    matmul_flops_per_second,
+    pretraining_tokens_per_second,
+    time_an_update,
+)
 from gptcli.training.updates import open_updates
 
 _CHARS_PER_TOKEN = 3.7

@@ -9,8 +9,7 @@ from pydantic import Field
 
 from gptcli.errors import Unavailable, UsageError
 from gptcli.records import Many, Record
-from gptcli.runs.defaults import default_model
-from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, require_known, resolve
+from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, default_model, require_known, resolve
 from gptcli.studies.folder import Fit, read_study
 from gptcli.studies.plan import Plan, choose_tasks, spell
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies

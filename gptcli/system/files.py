@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, content fingerprints, and the cache folder."""
+"""Files: writes that a crash cannot leave half done, fingerprints, the cache, and what makes up a stored model."""
 
 import hashlib
 import json
@@ -12,6 +12,15 @@ from typing import Any
 from gptcli.errors import UsageError
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+# The file that marks a tokenizer as present comes last, so that a download which was cut short never looks whole.
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.json")
+# In order of preference. An index names the shards of a large model.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -72,3 +81,23 @@ def cache_folder(kind: str) -> Path:
     folder = Path(root).expanduser() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that should hold a folder's weights. A shard that the index names may be missing."""
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return _shards(folder / name) if name.endswith(".json") else [folder / name]
+    return sorted(folder.glob("model-*.safetensors"))
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        names = read_json(index)["weight_map"].values()
+        return sorted({index.with_name(name) for name in names})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is damaged: it does not list the files of the weights.") from error

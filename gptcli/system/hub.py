@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gptcli.errors import UsageError
-from gptcli.system.model_files import TOKENIZER_FILES, WEIGHT_FILES, has_tokenizer, weight_files
+from gptcli.system.files import TOKENIZER_FILES, WEIGHT_FILES, has_tokenizer, weight_files
 
 Dataset = Any  # datasets.Dataset, which takes a second to import
 PROBE_SECONDS = 4

@@ -21,10 +21,9 @@ from gptcli.runs.record import Identity
 from gptcli.settings import MOST_STEPS, Execution, Training
 from gptcli.system.files import replacing
 from gptcli.system.hardware import Hardware, deterministic_kernels
+from gptcli.training.cost import fitting_tokens, time_an_update
 from gptcli.training.loop import AfterUpdate, Loop
-from gptcli.training.memory import fitting_tokens
 from gptcli.training.schedule import rates_in_words, warmup_steps
-from gptcli.training.speed import time_an_update
 from gptcli.training.updates import Trainable, Updates, open_updates
 from gptcli.training.watching import NowAndThen
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gptcli.data.batching import Batch, BatchSource, Share
 from gptcli.errors import RunError
-from gptcli.model.fast.casts import weights_unchanged
+from gptcli.model.fast.lm_loss import weights_unchanged
 from gptcli.model.heads import TaskModel
 from gptcli.model.language_model import GptcliForCausalLM
 from gptcli.runs.checkpoints import Tensors, TrainingState

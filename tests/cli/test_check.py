@@ -15,7 +15,7 @@ def _time_a_tiny_model(monkeypatch):
     from gptcli.records import find_recipe
 
     monkeypatch.setattr("gptcli.jobs.check.find_recipe", lambda kind, name: find_recipe(kind, "tiny"))
-    monkeypatch.setattr("gptcli.training.speed.time_an_update", lambda updates, patience: 1.0)
+    monkeypatch.setattr("gptcli.training.cost.time_an_update", lambda updates, patience: 1.0)
 
 
 def test_a_sound_device_passes_and_the_result_is_saved():

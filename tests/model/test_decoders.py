@@ -159,12 +159,12 @@ def test_a_model_too_large_is_refused_before_its_weights_are_looked_for():
 
 
 def test_auto_fits_the_size_to_the_speed_and_a_resume_keeps_it(corpus, monkeypatch):
-    monkeypatch.setattr("gptcli.training.speed.time_an_update", lambda updates, patience_seconds: 1e-3)
+    monkeypatch.setattr("gptcli.training.cost.time_an_update", lambda updates, patience_seconds: 1e-3)
     monkeypatch.setattr("gptcli.training.run.time_an_update", lambda updates, patience_seconds: 1.0)
     command = ["pretrain", corpus, "--preset", "auto", "--minutes", 0.5, *sets(batch_size=8)]
     said = run(*command).stderr
     assert "width=64" in said and "batch_size=8" in said and "dropout=0.1" in said  # so little text is seen many times
-    monkeypatch.setattr("gptcli.training.speed.time_an_update", None)
+    monkeypatch.setattr("gptcli.training.cost.time_an_update", None)
     result = run_json(*command)
     assert result["steps"] == 30 and result["val_loss"] < result["unigram_loss"] - 1
     assert run_json("export", "runs/pretrain", "--out", "export")["architecture"] == "NanoChatForCausalLM"

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gptcli.model.fast import attention, dropout
-from gptcli.model.fast.casts import output_table, weights_unchanged
-from gptcli.model.fast.lm_loss import lm_loss, log_probs
+from gptcli.model.fast.lm_loss import lm_loss, log_probs, output_table, weights_unchanged
 from gptcli.model.fast.packing import merge, pack
 
 
@@ -59,7 +58,7 @@ def test_sdpa_may_not_choose_cudnn(monkeypatch):
 @pytest.mark.parametrize("row_multiple", [1, 64])  # a GPU pads the table
 @pytest.mark.parametrize("tokens", [1, 700, 2500])
 def test_the_sliced_lm_loss_equals_cross_entropy(tokens, row_multiple, monkeypatch):
-    monkeypatch.setattr("gptcli.model.fast.casts._ROW_MULTIPLE", {"cpu": row_multiple})
+    monkeypatch.setattr("gptcli.model.fast.lm_loss._ROW_MULTIPLE", {"cpu": row_multiple})
     assert len(output_table(torch.ones(2100, 8))) % row_multiple == 0
     torch.manual_seed(0)
     inputs = (torch.randn(tokens, 8, requires_grad=True), torch.randn(2100, 8, requires_grad=True))

@@ -14,7 +14,7 @@ from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.recipe import ZeroShot, find_task
 from gptcli.data.tasks.splits import TaskData
 from gptcli.runs.models import find_model
-from gptcli.scoring.perplexity import windows
+from gptcli.scoring.likelihood import windows
 from gptcli.scoring.zero_shot import ZeroShotScorer, best_threshold, options_of
 from gptcli.system.hardware import Hardware
 from tests.support import error_of, prose, run, run_json

@@ -5,9 +5,8 @@ from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.settings import Training
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import cgroup_headroom
-from gptcli.training import memory
-from gptcli.training.muon import Muon
-from gptcli.training.optimizer import Optimizer
+from gptcli.training import cost
+from gptcli.training.optimizer import Muon, Optimizer
 from gptcli.training.schedule import rate_factor
 
 
@@ -75,8 +74,8 @@ def test_the_micro_batch_is_sized_from_the_memory_available(monkeypatch):
         model = GptcliForCausalLM(GptcliConfig())
 
     def budget(gigabytes, checkpointing=False):
-        monkeypatch.setattr(memory, "available_bytes", lambda device: gigabytes * 1e9)
-        return memory.fitting_tokens(model, Hardware("cpu", "bf16"), checkpointing)
+        monkeypatch.setattr(cost, "available_bytes", lambda device: gigabytes * 1e9)
+        return cost.fitting_tokens(model, Hardware("cpu", "bf16"), checkpointing)
 
     assert budget(1) < budget(3.2) < budget(3.2, checkpointing=True) <= budget(64) == budget(640)
 

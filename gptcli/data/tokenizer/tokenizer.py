@@ -11,8 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from gptcli.data.tokenizer.paper_rules import build_paper_tokenizer
 from gptcli.errors import UsageError
-from gptcli.system.files import fingerprint, refuse_lfs_pointer
-from gptcli.system.model_files import TOKENIZER_FILES
+from gptcli.system.files import TOKENIZER_FILES, fingerprint, refuse_lfs_pointer
 
 END_OF_TEXT = "<|endoftext|>"
 START, DELIMITER, EXTRACT = TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")

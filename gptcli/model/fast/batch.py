@@ -5,12 +5,10 @@ Axes: N real tokens, R rows of a block, L its padded length, T predicted tokens,
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-
-from gptcli.model.fast.regroup import pad_rows, unpad_rows
 
 
 @dataclass(frozen=True)
@@ -94,3 +92,30 @@ class TaskBatch(_Tensors):
     share: float = 1.0  # of the whole update's examples
     targets: Targets | None = None  # None when the auxiliary loss is off
     lm_coef: float = 0.0
+
+
+def _pad(flat: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
+    sources = slots.new_zeros(len(slots) + len(padding))
+    sources[slots] = torch.arange(len(slots), device=slots.device)
+    return flat.index_select(0, sources).index_fill_(0, padding, 0)
+
+
+class _Regroup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, slots: Tensor, padding: Tensor, pads: bool) -> Tensor:
+        ctx.save_for_backward(slots, padding)
+        ctx.pads = pads
+        return _pad(rows, slots, padding) if pads else rows.index_select(0, slots)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        slots, padding = ctx.saved_tensors
+        return grad.index_select(0, slots) if ctx.pads else _pad(grad, slots, padding), None, None, None
+
+
+def pad_rows(flat: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
+    return _Regroup.apply(flat, slots, padding, True)
+
+
+def unpad_rows(padded: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
+    return _Regroup.apply(padded, slots, padding, False)

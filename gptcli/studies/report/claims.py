@@ -9,8 +9,8 @@ import numpy as np
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.results import CellScore, ClaimResult, can_be_averaged
-from gptcli.runs.scored_rows import read_predictions
 from gptcli.scoring.intervals import Jackknife, difference_margin, gain, jackknife
+from gptcli.scoring.predictions import read_predictions
 from gptcli.studies.plan import Cell
 from gptcli.studies.recipe import Claim
 

@@ -20,7 +20,7 @@ from gptcli.model.fast.attention import attend
 from gptcli.model.fast.dropout import dropout
 from gptcli.model.heads import task_model_class
 from gptcli.runs.checkpoints import TrainingState
-from gptcli.scoring.perplexity import text_loss
+from gptcli.scoring.likelihood import text_loss
 from gptcli.scoring.predictions import Predictor
 from gptcli.settings import Training
 from gptcli.system.hardware import Hardware

@@ -1,5 +1,6 @@
-"""How much work a model is, and how fast this machine does it."""
+"""What training costs on this machine: how many tokens fit in one pass, and how long an update takes."""
 
+import math
 import statistics
 import time
 
@@ -8,10 +9,16 @@ import torch
 
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.model import GptcliConfig, GptcliForCausalLM
+from gptcli.model.backbone import GptcliPreTrainedModel
 from gptcli.settings import Training
 from gptcli.system.hardware import Hardware
-from gptcli.training.memory import fitting_tokens
+from gptcli.system.memory import available_bytes
 from gptcli.training.updates import Updates, open_updates
+
+# Tokens × width. A larger pass takes more memory and is no faster.
+_LARGEST_PASS = {"cpu": 2**20, "mps": 2**22, "cuda": 2**26}
+_LEAST_TOKENS = 64
+_BYTES_PER_PARAMETER = 20  # gradient, two Adam moments, a low-precision copy, and temporaries
 
 
 def forward_flops(config: GptcliConfig, length: float, predicts_tokens: bool) -> float:
@@ -55,3 +62,24 @@ def pretraining_tokens_per_second(
     batches = TextBatches(ids, config.n_positions, 0.01, settings.batch_size, 0)
     with open_updates(model, batches, settings, hardware, fitting_tokens(model, hardware, False)) as updates:
         return tokens / time_an_update(updates, patience_seconds)
+
+
+def fitting_tokens(model: GptcliPreTrainedModel, hardware: Hardware, gradient_checkpointing: bool) -> int:
+    """Return a power of two, so that the budget does not move with every change in free memory.
+
+    A CPU's system kills where a GPU refuses, so the first guess has to be safe.
+    """
+    config = model.config
+    element = 4 if hardware.precision == "fp32" else 2
+    if config.backbone == "lstm":
+        per_token = 24 * config.lstm_units * element
+    else:
+        per_layer = (20 * element + 12) * config.n_embd + (element + 1) * config.n_head * min(config.n_positions, 512)
+        per_token = per_layer * (2 if gradient_checkpointing else config.n_layer + 1)
+    per_token *= 2 if config.backbone == "stock" else 1  # plain PyTorch keeps more for the backward pass
+    per_token += config.vocab_size * element
+    spare = 0.8 * available_bytes(hardware.device) - _BYTES_PER_PARAMETER * model.num_parameters(only_trainable=True)
+    tokens = 2 ** int(math.log2(_LARGEST_PASS[hardware.device.type] / max(config.n_embd, 256)))
+    while tokens > _LEAST_TOKENS and tokens * per_token > spare:
+        tokens //= 2
+    return tokens
