@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from gptcli.metrics import find_metric
+
 Metrics = dict[str, float | None]
 
 
@@ -217,18 +219,18 @@ def mean_of_all(values: list[float | None]) -> float | None:
 
 def metric_scale(name: str) -> int:
     """Fractions are shown × 100. An error stays in the targets' own unit."""
-    return 1 if name.startswith("rmse") else 100
+    return find_metric(name).scale
 
 
 def can_be_averaged(metrics: list[str]) -> bool:
     """Fractions can. An error has the unit of its own task's targets."""
-    return len(metrics) == 1 or all(metric_scale(name) == 100 for name in metrics)
+    return len(metrics) == 1 or all(find_metric(name).is_fraction for name in metrics)
 
 
 def format_metric(name: str, value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.4g}" if metric_scale(name) == 1 else f"{100 * value:z.1f}"
+    return f"{100 * value:z.1f}" if find_metric(name).is_fraction else f"{value:.4g}"
 
 
 def interval_of(score: Score | CellScore, metric: str) -> tuple[float, float] | None:

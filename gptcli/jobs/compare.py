@@ -86,9 +86,9 @@ def compare(
     first, second = (jackknife(a.task, a.split.examples, side.predictions(hardware)) for side in (a, b))
     difference, margin = second.value - first.value, difference_margin([[(second, first)]])
     if not math.isfinite(difference):
-        raise UsageError(f"One run gives the same answer to every example, so its {first.metric} is undefined.")
+        raise UsageError(f"One run gives the same answer to every example, so its {a.task.metrics[0]} is undefined.")
     low, high = (difference - margin, difference + margin) if math.isfinite(margin) else (None, None)
-    scores = {"metric": first.metric, "a": first.value, "b": second.value, "difference": difference}
+    scores = {"metric": a.task.metrics[0], "a": first.value, "b": second.value, "difference": difference}
     return CompareResult.model_validate(
         scores | {"low": low, "high": high, "split": a.split.name, "examples": len(a.split.examples)}
     )

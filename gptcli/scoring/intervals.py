@@ -6,7 +6,7 @@ moves. Examples that share a passage or a premise tend to be right or wrong toge
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,24 +14,24 @@ from scipy import stats
 
 from gptcli.data.tasks.examples import Example, Label
 from gptcli.data.tasks.recipe import Task
+from gptcli.metrics import METRICS, Metric
 
 _MOST_GROUPS = 100
 _FEWEST_SHARED_TEXTS = 10
-_CORRELATIONS = ("matthews_correlation", "pearson", "spearmanr")
 
 
 @dataclass(frozen=True)
 class Jackknife:
     """The headline score of some predictions, and that score with each group of examples left out in turn."""
 
-    metric: str
+    metric: Metric
     value: float
     left_out: np.ndarray
     units: int  # how many passages, premises or single examples were scored
 
 
 def jackknife(task: Task, examples: Sequence[Example], predictions: Sequence[Label]) -> Jackknife:
-    formula = QUICK_FORMULAS[task.metrics[0]]
+    metric = METRICS[task.metrics[0]]
     truth, guess = np.array([example.label for example in examples]), np.array(predictions)
     parts = [np.full(len(examples), True)]
     if task.whole == "mean":
@@ -40,13 +40,14 @@ def jackknife(task: Task, examples: Sequence[Example], predictions: Sequence[Lab
 
     def headline(kept: np.ndarray) -> float:
         chosen = [kept & part for part in parts]
-        return float(np.mean([formula(truth[rows], guess[rows]) if rows.any() else math.nan for rows in chosen]))
+        values = [metric.formula(truth[rows], guess[rows]) if rows.any() else math.nan for rows in chosen]
+        return float(np.mean(values))
 
     units = _number_units(examples)
     groups = units % _MOST_GROUPS
     with np.errstate(all="ignore"):  # an undefined score is NaN, and gets no interval
         left_out = np.array([headline(groups != group) for group in np.unique(groups)])
-        return Jackknife(task.metrics[0], headline(groups >= 0), left_out, int(units.max()) + 1)
+        return Jackknife(metric, headline(groups >= 0), left_out, int(units.max()) + 1)
 
 
 def score_interval(score: Jackknife) -> tuple[float, float] | None:
@@ -55,12 +56,11 @@ def score_interval(score: Jackknife) -> tuple[float, float] | None:
     if not math.isfinite(variance + score.value):
         return None
     quantile = stats.t.ppf(0.975, len(score.left_out) - 1)
-    if score.metric == "rmse":  # it has no upper bound, so the margin is a factor
+    if score.metric.highest == math.inf:  # so the margin is a factor
         factor = math.exp(quantile * math.sqrt(variance) / score.value) if score.value else 1.0
         return score.value / factor, score.value * factor
 
-    lowest = -1 if score.metric in _CORRELATIONS else 0
-    span = 1 - lowest
+    lowest, span = score.metric.lowest, score.metric.highest - score.metric.lowest
     share = min(max((score.value - lowest) / span, 0.0), 1.0)
     # The number of coin tosses that would have this variance.
     tosses = share * (1 - share) * span**2 / variance if variance > 1e-12 and 0 < share < 1 else score.units
@@ -78,10 +78,9 @@ def difference_margin(pairs: Sequence[Sequence[tuple[Jackknife, Jackknife]]]) ->
     sources = []  # each is a variance, with its degrees of freedom
     for row in pairs:
         first = row[0][0]
-        sign = -1 if first.metric == "rmse" else 1
-        left_out = np.mean([sign * (a.left_out - b.left_out) for a, b in row], axis=0)
+        left_out = np.mean([a.left_out - b.left_out for a, b in row], axis=0)
         # Two runs that happen to differ alike on every example are still one example away from differing otherwise.
-        least = 0.0 if first.metric == "rmse" else 1 / first.units**2
+        least = 1 / first.units**2 if first.metric.is_fraction else 0.0
         sources.append((max(_variance(left_out), least) / len(pairs) ** 2, len(left_out) - 1))
     by_seed = np.mean([[gain(a, b) for a, b in row] for row in pairs], axis=0)
     if len(by_seed) > 1:
@@ -91,7 +90,7 @@ def difference_margin(pairs: Sequence[Sequence[tuple[Jackknife, Jackknife]]]) ->
 
 def gain(better: Jackknife, worse: Jackknife) -> float:
     """Return by how much the first score is the better one. A lower error is better."""
-    return worse.value - better.value if better.metric == "rmse" else better.value - worse.value
+    return better.metric.sign * (better.value - worse.value)
 
 
 def welch_margin(sources: Sequence[tuple[float, int]]) -> float:
@@ -114,59 +113,3 @@ def _number_units(examples: Sequence[Example]) -> np.ndarray:
         keys = [repr((example.texts, example.choices)) for example in examples]
     digests = [hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16] for key in keys]
     return np.unique(digests, return_inverse=True)[1]
-
-
-def _counts(truth: np.ndarray, guess: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return, for each class, how often it was rightly predicted, was predicted, and was true."""
-    truth, guess = truth.astype(int), guess.astype(int)
-    if truth.ndim == 2:  # a 0 or 1 for each label
-        return (truth * guess).sum(0), guess.sum(0), truth.sum(0)
-    size = max(truth.max(), guess.max(), 1) + 1
-    return tuple(np.bincount(values, minlength=size).astype(float) for values in (truth[truth == guess], guess, truth))
-
-
-def _f1(truth: np.ndarray, guess: np.ndarray) -> float:
-    right, predicted, actual = _counts(truth, guess)
-    return 2 * right[1] / max(predicted[1] + actual[1], 1)
-
-
-def _f1_micro(truth: np.ndarray, guess: np.ndarray) -> float:
-    right, predicted, actual = _counts(truth, guess)
-    return 2 * right.sum() / max(predicted.sum() + actual.sum(), 1)
-
-
-def _f1_macro(truth: np.ndarray, guess: np.ndarray) -> float:
-    right, predicted, actual = _counts(truth, guess)
-    is_seen = predicted + actual > 0
-    return float(np.mean(2 * right[is_seen] / (predicted + actual)[is_seen]))
-
-
-def _matthews(truth: np.ndarray, guess: np.ndarray) -> float:
-    right, predicted, actual = _counts(truth, guess)
-    total = len(truth)
-    spread = math.sqrt((total**2 - predicted @ predicted) * (total**2 - actual @ actual))
-    return (total * right.sum() - predicted @ actual) / spread if spread else 0.0
-
-
-def _pearson(truth: np.ndarray, guess: np.ndarray) -> float:
-    is_constant = np.ptp(truth) == 0 or np.ptp(guess) == 0
-    return math.nan if is_constant else np.corrcoef(truth, guess)[0, 1]
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    in_order = np.sort(values)
-    return (in_order.searchsorted(values, "left") + in_order.searchsorted(values, "right")) / 2
-
-
-# The twins of metrics.FORMULAS. A jackknife makes hundreds of calls, and scikit-learn checks its input in each.
-QUICK_FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
-    "accuracy": lambda truth, guess: np.mean(truth == guess),
-    "f1": _f1,
-    "f1_micro": _f1_micro,
-    "f1_macro": _f1_macro,
-    "matthews_correlation": _matthews,
-    "pearson": _pearson,
-    "spearmanr": lambda truth, guess: _pearson(_ranks(truth), _ranks(guess)),
-    "rmse": lambda truth, guess: math.sqrt(np.mean((truth - guess) ** 2)),
-}

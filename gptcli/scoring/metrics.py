@@ -2,27 +2,14 @@
 
 import math
 import tempfile
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
-from scipy import stats
-from sklearn import metrics
 
-FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
-    "accuracy": metrics.accuracy_score,
-    "f1": partial(metrics.f1_score, zero_division=0),
-    "f1_micro": partial(metrics.f1_score, average="micro", zero_division=0),
-    "f1_macro": partial(metrics.f1_score, average="macro", zero_division=0),
-    "matthews_correlation": metrics.matthews_corrcoef,
-    "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic if len(truth) > 1 else math.nan,
-    "spearmanr": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
-    "rmse": metrics.root_mean_squared_error,
-}
+from gptcli.metrics import METRICS
 
 
 class TaskMetrics(evaluate.Metric):
@@ -41,8 +28,7 @@ class TaskMetrics(evaluate.Metric):
         shape: tuple[int, ...] = (-1,),
     ) -> dict[str, Any]:
         truth, guess = np.reshape(references[:], shape), np.reshape(predictions[:], shape)
-        with warnings.catch_warnings(action="ignore"):  # a constant prediction is flagged in the result
-            values = {name: float(FORMULAS[name](truth, guess)) for name in names}
+        values = {name: float(METRICS[name].formula(truth, guess)) for name in names}
         return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from gptcli.errors import UsageError
+from gptcli.metrics import METRICS
 from gptcli.studies.estimate import Estimator
 from gptcli.studies.folder import Fit
 from gptcli.studies.plan import Cell, Plan
@@ -139,8 +140,9 @@ def _margin(cells: list[Cell]) -> float:
     """Roughly, half the interval of a mean difference over these tasks. A correlation has twice the range."""
     variances = []
     for cell in cells:
-        is_share = cell.task.data.task.metrics[0].startswith(("accuracy", "f1"))
-        variances.append((0.25 if is_share else 1.0) / len(cell.scored_split(cell.splits[0]).examples))
+        metric = METRICS[cell.task.data.task.metrics[0]]
+        half_range = min((metric.highest - metric.lowest) / 2, 1.0)
+        variances.append(half_range**2 / len(cell.scored_split(cell.splits[0]).examples))
     return 2 * math.sqrt(sum(variances)) / len(cells)
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.recipe import Task
 from gptcli.errors import UsageError, suggest
+from gptcli.metrics import METRICS
 from gptcli.records import Many, Recipe, Record, as_list, find_recipe, match_name, read_recipe, recipes_root
 from gptcli.results import can_be_averaged, mean_of_all
 
@@ -107,7 +108,7 @@ class Study(Recipe):
         gains: list[float | None] = []
         for task in tasks:
             better, worse = (by_name[name].paper_score(task) for name in (claim.better, claim.worse))
-            sign = -1 if task.metrics[0] == "rmse" else 1
+            sign = METRICS[task.metrics[0]].sign
             gains.append(None if better is None or worse is None else sign * (better - worse))
         return mean_of_all(gains)
 

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -6,19 +7,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn import metrics as sklearn
 
 from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split
+from gptcli.metrics import METRICS, find_metric
 from gptcli.results import CellScore
 from gptcli.scoring import intervals
-from gptcli.scoring.metrics import FORMULAS
 from gptcli.studies.recipe import Claim
 from gptcli.studies.report.claims import judge
 from gptcli.studies.report.scores import Summary
 
 CLAIM = Claim(text="a beats b", better="a", worse="b")
 TRIALS = 120
+FORMULAS = {
+    "accuracy": sklearn.accuracy_score,
+    "f1": partial(sklearn.f1_score, zero_division=0),
+    "f1_micro": partial(sklearn.f1_score, average="micro", zero_division=0),
+    "f1_macro": partial(sklearn.f1_score, average="macro", zero_division=0),
+    "matthews_correlation": sklearn.matthews_corrcoef,
+    "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic,
+    "spearmanr": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
+    "rmse": sklearn.root_mean_squared_error,
+}
 
 
 def verdict_on(task, examples, predictions, trial=0):
@@ -132,7 +144,18 @@ def test_intervals_cover_the_truth_95_times_in_100(name, metric, sizes, together
 
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=2, max_size=12), st.sampled_from([*FORMULAS]))
-def test_the_quick_formulas_equal_the_reported_ones(rows, metric):
+def test_the_formulas_equal_those_of_scikit_learn_and_scipy(rows, metric):
     truth, guess = np.array(rows).T % (2 if metric == "f1" else 4)
     expected = FORMULAS[metric](truth, guess)
-    assert intervals.QUICK_FORMULAS[metric](truth, guess) == pytest.approx(expected, nan_ok=True, abs=1e-9)
+    assert METRICS[metric].formula(truth, guess) == pytest.approx(expected, nan_ok=True, abs=1e-9)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 1)] * 6), min_size=1, max_size=6), st.sampled_from(["f1_micro", "f1_macro"]))
+def test_so_do_those_for_label_sets(rows, metric):
+    truth, guess = np.hsplit(np.array(rows), 2)
+    assert METRICS[metric].formula(truth, guess) == pytest.approx(FORMULAS[metric](truth, guess))
+
+
+def test_a_part_has_the_metric_of_its_whole():
+    names = ["f1_matched", "f1_macro_matched", "rmse_high"]
+    assert [find_metric(name).title for name in names] == ["F1", "macro F1", "RMSE"]

@@ -8,6 +8,7 @@ import numpy as np
 
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
+from gptcli.metrics import METRICS
 from gptcli.results import CellScore, ClaimResult, can_be_averaged
 from gptcli.scoring.intervals import Jackknife, difference_margin, gain, jackknife
 from gptcli.scoring.predictions import read_predictions
@@ -91,7 +92,7 @@ def _is_at_chance(task: Task, score: CellScore, split: Split) -> bool:
     if metric == "f1":  # its best constant answer is always "yes", however rare that is
         positives = sum(example.label == 1 for example in split.examples)
         chance = 2 * positives / (positives + len(split.examples))
-    return score.interval[1] >= chance if metric == "rmse" else score.interval[0] <= chance
+    return score.interval[1] >= chance if METRICS[metric].sign < 0 else score.interval[0] <= chance
 
 
 def jackknife_of(task: Task, score: CellScore, split: Split) -> Jackknife:

@@ -1,9 +1,9 @@
 """Read each cell's scores from its folder, and sum them up over seeds."""
 
-import math
 import statistics
 from dataclasses import dataclass
 
+from gptcli.metrics import find_metric
 from gptcli.records import plain_name
 from gptcli.results import CellScore, Score, format_interval, format_metric, interval_of
 from gptcli.scoring.intervals import welch_margin
@@ -70,9 +70,8 @@ class Summary:
         seeds, (below, above) = len(self.values), self.reach
         of_seed = [((self.spread or 0) ** 2 / seeds, max(seeds - 1, 1))]
         low, high = (welch_margin([((side / 1.96) ** 2, 10**6), *of_seed]) for side in (below, above))
-        least = 0 if self.metric.startswith(("accuracy", "f1", "rmse")) else -1
-        most = math.inf if self.metric.startswith("rmse") else 1
-        return max(self.mean - low, least), min(self.mean + high, most)
+        metric = find_metric(self.metric)
+        return max(self.mean - low, metric.lowest), min(self.mean + high, metric.highest)
 
     def text(self) -> str:
         if not self.values:

@@ -4,18 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from gptcli.data.tasks.recipe import Task
-from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all, metric_scale
+from gptcli.metrics import METRICS, find_metric
+from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all
 from gptcli.studies.recipe import Study, Variant
 from gptcli.studies.report.scores import Summary
-
-METRIC_NAMES = {
-    "matthews_correlation": "Matthews",
-    "f1": "F1",
-    "f1_micro": "micro F1",
-    "f1_macro": "macro F1",
-    "pearson": "Pearson",
-    "rmse": "RMSE",
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class Column:
         counts = (score.metric_examples.get(self.metric) if self.part else score.examples for score in self.scores)
         sizes = sorted(set(filter(None, counts)))
         where = ", ".join([self.split, *["/".join(f"{size:,}" for size in sizes)] * bool(sizes)])
-        return f"{METRIC_NAMES.get(self.task.metrics[0], self.task.metrics[0])}\n{where}"
+        return f"{METRICS[self.task.metrics[0]].title}\n{where}"
 
     @property
     def baseline(self) -> float | None:
@@ -169,7 +161,8 @@ def verdict_in_words(claim: ClaimResult) -> str:
 
 def claim_in_words(claim: ClaimResult) -> str:
     """Name the unit of a difference that is not in points."""
-    return f"{claim.claim} (fall in RMSE)" if metric_scale(claim.metric) == 1 else claim.claim
+    metric = find_metric(claim.metric)
+    return claim.claim if metric.is_fraction else f"{claim.claim} (fall in {metric.title})"
 
 
 def claims_grid(claims: list[ClaimResult]) -> Grid:
