@@ -31,6 +31,8 @@ class PretrainResult(Result):
     unigram_loss: float
     skipped_updates: int
     sample: str
+    bits_per_byte: float | None = None  # on the held-out text; unlike the loss, it compares across tokenizers
+    start_val_loss: float | None = None  # of a continued pretraining, before its first update
 
 
 class ClassScore(Result):
@@ -81,6 +83,21 @@ class FinetuneResult(Score):
     skipped_updates: int
     best_epoch: int | None  # set if the weights were chosen by the dev score
     other_splits: list[Score]
+    method: str = "paper"
+    folds: int | None = None
+
+
+class DryRun(Result):
+    """What `finetune --dry-run` found. `shown` are a few examples as the model would read them."""
+
+    task: str
+    method: str
+    model: str
+    train_examples: int
+    steps: int
+    class_counts: dict[str, int] = {}
+    shown: list[dict[str, str]] = []
+    estimated_seconds: float | None = None
 
 
 class TextScore(Result):
@@ -159,7 +176,10 @@ class CheckResult(Result):
 
 
 class CellScore(Result):
-    """One score of a study. `status` is done, failed, pending, or unavailable (for want of a corpus)."""
+    """One score of a study. `status` is done, failed, pending, or unavailable (for want of a corpus).
+
+    In a study without tasks, `task` is empty and the score is the pretraining's, on the split held-out.
+    """
 
     study: str
     variant: str
@@ -181,6 +201,12 @@ class CellScore(Result):
     reason: str | None = None
     command: str | None = None
     folder: str | None = None
+    bag_of_words: Metrics = {}
+    # The next three are of the weights that the variant starts from. The first two need a pretraining run.
+    held_out_loss: float | None = None
+    bits_per_byte: float | None = None
+    parameters: int | None = None
+    from_other_code: bool = False  # the source that decides the numbers has changed since this run
 
 
 class ClaimResult(Result):

@@ -15,7 +15,7 @@ from gptcli.system.templates import render
 from gptcli.tables import write_table
 
 FINDINGS_FILE = "findings.png"
-_BY_METRIC = ("metrics", "interval", "part_intervals", "metric_examples", "baseline")
+_BY_METRIC = ("metrics", "interval", "part_intervals", "metric_examples", "baseline", "bag_of_words")
 _CSV_FIELDS = [name for name in CellScore.model_fields if name not in _BY_METRIC]
 
 
