@@ -64,7 +64,7 @@ def export(
         generation_config(loaded.config).save_pretrained(folder)
         max_length = stored.max_length if with_head else config.n_positions
         stored.tokenizer.save(
-            folder, max_length, for_task=with_head, strip=with_head, keeps_tail=stored.long_text == "tail"
+            folder, max_length, for_task=with_head, trims=with_head, keeps_tail=stored.long_text == "tail"
         )
         (folder / "README.md").write_text(export_card(config, stored.run, push_to_hub or out.name), encoding="utf-8")
         shutil.copymode(folder / "config.json", folder / "model.safetensors")

@@ -21,7 +21,7 @@ from gptcli.model.weights.stock import read_decoder
 from gptcli.model.weights.transfer import assemble
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
 from gptcli.runs.configs import read_config
-from gptcli.runs.folder import differences
+from gptcli.runs.folder import RunFolder, differences
 from gptcli.runs.record import Identity, RunRecord, read_run
 from gptcli.runs.saving import ADAPTER_FILE, without_progress_bars
 from gptcli.scoring.predictions import Predictor
@@ -50,6 +50,8 @@ class StoredModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.load(self.folder, self.name)
+        if self.is_stock and tokenizer.size > self.config.vocab_size:
+            tokenizer = tokenizer.without_special_tokens_from(self.config.vocab_size)
         recorded = (self.run and self.run.tokenizer_fingerprint) or tokenizer.fingerprint
         if tokenizer.size > self.config.vocab_size or recorded != tokenizer.fingerprint:
             raise UsageError(f"The tokenizer in {self.name} is not the one that its weights were trained with.")
@@ -116,7 +118,7 @@ class StoredModel:
         """Write an unfinished run's model as it was found, for a run that starts from it."""
         assert self.unfinished is not None
         self.config.save_pretrained(folder)
-        self.tokenizer.save(folder, self.config.n_positions)
+        self.tokenizer.save(folder, self.config.n_positions, for_task=self.config.task_format is not None)
         (folder / (ADAPTER_FILE if self.config.lora_rank else "model.safetensors")).write_bytes(self.unfinished.weights)
 
     def _merged_with_base(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -221,6 +223,14 @@ def find_tokenizer(name: str | Path) -> Tokenizer:
         return Tokenizer.load(hub.download_model(str(name), weights=False), str(name))
     except hub.HubError as error:
         raise UsageError(f"The tokenizer {name} cannot be downloaded: {error}. Give --tokenizer a folder.") from error
+
+
+def tokenizer_for_run(tokenizer: Tokenizer, run: RunFolder) -> Tokenizer:
+    """A run goes on with the inputs that it began with, and one that version 0.2 began has no start-of-text token."""
+    is_resumed = run.record.tokenizer_fingerprint is not None and (run.path / "tokenizer.json").exists()
+    if is_resumed and tokenizer.text_opening and not Tokenizer.load(run.path, str(run.path)).text_opening:
+        return tokenizer.without_start_of_text()
+    return tokenizer
 
 
 def refuse_writing_over(model: StoredModel, out: Path) -> None:

@@ -30,7 +30,13 @@ def save_model(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path,
 
 def save_all_but_weights(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path, max_length: int) -> None:
     model.config.save_pretrained(folder)
-    tokenizer.save(folder, max_length, for_task=model.config.task_format is not None)
+    save_tokenizer(tokenizer, model.config, folder, max_length)
+
+
+def save_tokenizer(tokenizer: Tokenizer, config: GptcliConfig, folder: Path, max_length: int, **options: bool) -> None:
+    for_task = config.task_format is not None
+    for_pairs = for_task and config.task_format != "classification"
+    tokenizer.save(folder, max_length, for_task=for_task, for_pairs=for_pairs, **options)
 
 
 @contextmanager
@@ -52,8 +58,9 @@ def generation_config(config: GptcliConfig) -> GenerationConfig:
 
 
 def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]:
-    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_of_text_id)
-    return ends | {"pad_token_id": tokenizer.id_of(tokenizer.pad_token(for_task))}
+    start, end = tokenizer.start_of_text_id, tokenizer.end_of_text_id
+    pad = tokenizer.id_of(tokenizer.pad_token(for_task))
+    return {"bos_token_id": end if start is None else start, "eos_token_id": end, "pad_token_id": pad}
 
 
 def run_card(config: GptcliConfig, result: PretrainResult | FinetuneResult, settings: Any, rates: str) -> str:

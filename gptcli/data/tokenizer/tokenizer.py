@@ -1,17 +1,19 @@
-"""The tokenizer: learnt or loaded, with the three task tokens, and blind to special tokens in users' text."""
+"""The tokenizer: learnt or loaded, with what it puts around a text, and blind to special tokens in users' text."""
 
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from gptcli.data.tokenizer.paper_rules import build_paper_tokenizer
+from gptcli.data.tokenizer.trimming import with_trimming
+from gptcli.data.tokenizer.wrapping import Wrapping, read_template, write_template
 from gptcli.errors import UsageError
-from gptcli.system.files import TOKENIZER_FILES, fingerprint, refuse_lfs_pointer
+from gptcli.system.files import TOKENIZER_FILES, fingerprint, refuse_lfs_pointer, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
 START, DELIMITER, EXTRACT = TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
@@ -21,19 +23,25 @@ _PROBE = "The CAFÉ's owner didn't pay  $1,250.50 — “why…?” \n\n\tE.g. w
 
 
 class Tokenizer:
-    def __init__(self, definition: str, end_of_text: str | None) -> None:
+    """`encode` gives the ids of the text alone. What stands around them is in `wrapping` and `start_of_text_id`.
+
+    `inherited` is what a publisher's tokenizer_config.json says that is saved again: `bos_token` and `chat_template`.
+    """
+
+    def __init__(self, definition: str, end_of_text: str | None, inherited: dict[str, Any] | None = None) -> None:
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
         self._backend.no_truncation()
-        self._backend.post_processor = processors.ByteLevel(trim_offsets=False)  # adds no token
         self._backend.encode_special_tokens = True  # text that spells a special token is only text
+        self._inherited = inherited or {}
         self.end_of_text = end_of_text
+        self.wrapping = read_template(self._backend)
 
-    def arguments(self) -> tuple[str, str | None]:
+    def arguments(self) -> tuple[str, str | None, dict[str, Any]]:
         """Return what builds this tokenizer again."""
-        return self._backend.to_str(), self.end_of_text
+        return self._backend.to_str(), self.end_of_text, self._inherited
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         return type(self), self.arguments()
 
     @classmethod
@@ -72,43 +80,81 @@ class Tokenizer:
         if type(loaded).__name__.startswith("OpenAIGPT"):  # the stock class splits words by BERT's rules
             bpe = json.loads(definition)["model"]
             definition = build_paper_tokenizer(bpe["vocab"], [tuple(pair) for pair in bpe["merges"]]).to_str()
-        return cls(definition, loaded.eos_token)
+        inherited = {key: value for key in ("bos_token", "chat_template") if (value := getattr(loaded, key))}
+        return cls(definition, loaded.eos_token, inherited)
 
     def save(
-        self, folder: Path, max_length: int, *, for_task: bool = False, strip: bool = False, keeps_tail: bool = False
+        self,
+        folder: Path,
+        max_length: int,
+        *,
+        for_task: bool = False,
+        for_pairs: bool = False,
+        trims: bool = False,
+        keeps_tail: bool = False,
     ) -> None:
-        """Write the tokenizer for `AutoTokenizer`. `for_task` makes it add the task tokens; `strip`, trim its input."""
-        from transformers import TokenizersBackend
-
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        if strip:
-            steps = [normalizers.Strip()] + ([backend.normalizer] if backend.normalizer else [])
-            backend.normalizer = normalizers.Sequence(steps)
-        if for_task:
-            backend.post_processor = processors.TemplateProcessing(
-                single=f"{START} $A {EXTRACT}",
-                pair=f"{START} $A {DELIMITER} $B:0 {EXTRACT}",
-                special_tokens=list(zip(TASK_TOKENS, self.task_ids, strict=True)),
-            )
-        TokenizersBackend(
-            tokenizer_object=backend,
-            bos_token=self.end_of_text,
-            eos_token=self.end_of_text,
-            pad_token=self.pad_token(for_task),
-            model_max_length=max_length,
-            model_input_names=["input_ids", "attention_mask"],
-            split_special_tokens=for_task,
-            truncation_side="left" if keeps_tail else "right",
-        ).save_pretrained(folder)
+        """Write the tokenizer for `AutoTokenizer`. It adds the whole wrapping `for_task`, else only a start token."""
+        backend = with_trimming(self._backend) if trims else self._copy_of_backend()
+        write_template(backend, self.wrapping if for_task else Wrapping(self.text_opening), always_pair=for_pairs)
+        config = {
+            "backend": "tokenizers",
+            "tokenizer_class": "TokenizersBackend",
+            "bos_token": self.end_of_text,
+            "eos_token": self.end_of_text,
+            "pad_token": self.pad_token(for_task),
+            "model_max_length": max_length,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "split_special_tokens": for_task,
+            "truncation_side": "left" if keeps_tail else "right",
+        }
+        config |= self._inherited
+        if isinstance(templates := config.get("chat_template"), dict):  # in a file, several templates are a list
+            config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "tokenizer_config.json", config)
+        write_text(folder / "tokenizer.json", backend.to_str(pretty=True))
 
     def pad_token(self, for_task: bool) -> str | None:
-        # Stock classifiers read the last token that is not padding, so anything but the extract token will do.
-        return DELIMITER if for_task else self.end_of_text
+        """Stock classifiers read the last token that is not padding, so a task pads with one that is never last."""
+        if not for_task:
+            return self.end_of_text
+        if self.wrapping.between == (self.id_of(DELIMITER),):
+            return DELIMITER
+        return self.end_of_text or self._backend.id_to_token(1 if self.wrapping.closing[-1:] == (0,) else 0)
 
     def with_task_tokens(self) -> Self:
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        """Add the paper's three tokens to the vocabulary, and wrap texts in them."""
+        backend = self._copy_of_backend()
         backend.add_special_tokens(list(TASK_TOKENS))
-        return type(self)(backend.to_str(), self.end_of_text)
+        start, delimiter, extract = map(backend.token_to_id, TASK_TOKENS)
+        return self._wrapping_with(backend, Wrapping((*self.text_opening, start), (delimiter,), (extract,)))
+
+    def with_prompt(self, before: str, between: str, after: str) -> Self:
+        """Wrap texts in words, each piece tokenised on its own. The vocabulary stays as it is."""
+        opening, middle, closing = map(tuple, self.encode([before, between, after]))
+        return self._wrapping_with(self._copy_of_backend(), Wrapping(self.text_opening + opening, middle, closing))
+
+    def without_start_of_text(self) -> Self:
+        opening = self.wrapping.opening[len(self.text_opening) :]
+        return self._wrapping_with(self._copy_of_backend(), self.wrapping._replace(opening=opening))
+
+    def without_special_tokens_from(self, first_id: int) -> Self:
+        """Drop special tokens that lie past a model's table, such as Gemma 3's for images. No text gives them."""
+        definition = json.loads(self._backend.to_str())
+        added = definition["added_tokens"]
+        definition["added_tokens"] = [token for token in added if token["id"] < first_id or not token["special"]]
+        end_of_text = self.end_of_text if (self.end_of_text_id or 0) < first_id else None
+        inherited = dict(self._inherited)
+        if (self.id_of(inherited.get("bos_token")) or 0) >= first_id:
+            del inherited["bos_token"]
+        return type(self)(json.dumps(definition), end_of_text, inherited)
+
+    def _copy_of_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._backend.to_str())
+
+    def _wrapping_with(self, backend: tokenizers.Tokenizer, wrapping: Wrapping) -> Self:
+        write_template(backend, wrapping)
+        return type(self)(backend.to_str(), self.end_of_text, self._inherited)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         try:
@@ -127,9 +173,22 @@ class Tokenizer:
     def end_of_text_id(self) -> int | None:
         return self.id_of(self.end_of_text)
 
-    @cached_property
+    @property
+    def start_of_text_id(self) -> int | None:
+        """The token that begins every text, as in Llama and Gemma. Many tokenizers name one and never add it."""
+        named = self.id_of(self._inherited.get("bos_token"))
+        return named if self.wrapping.opening[:1] == (named,) else None
+
+    @property
+    def text_opening(self) -> tuple[int, ...]:
+        """What stands before plain text: the start-of-text token, or nothing."""
+        return () if self.start_of_text_id is None else (self.start_of_text_id,)
+
+    @property
     def task_ids(self) -> tuple[int, ...]:
-        return tuple(map(self._backend.get_vocab().__getitem__, TASK_TOKENS))
+        """The ids of the paper's three tokens, or none if the vocabulary lacks them."""
+        ids = tuple(map(self._backend.token_to_id, TASK_TOKENS))
+        return () if None in ids else ids
 
     @cached_property
     def size(self) -> int:
@@ -137,7 +196,10 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of what decides the ids. Runs store it, so it must not depend on how a library writes its rules."""
+        """A hash of what decides the ids. Runs store it, so it must not depend on how a library writes its rules.
+
+        The wrapping is no part of it.
+        """
         merges = json.loads(self._backend.to_str())["model"].get("merges", [])
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
         return fingerprint([self._backend.get_vocab(), pairs, self.encode([_PROBE]), self.end_of_text])
