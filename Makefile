@@ -33,3 +33,4 @@ bench: install
 
 docs: install
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_results.py

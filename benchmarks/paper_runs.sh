@@ -3,50 +3,66 @@
 #
 #     benchmarks/paper_runs.sh DATA [ROW...]
 #
-# It uses one thread, so start it once for each core, with other rows. Each result is a JSON file in runs/paper.
+# A row is TASK-full, TASK-no-pretraining, TASK-no-auxiliary-loss or TASK-layers-K. As each one ends, it is kept in
+# benchmarks/results, and a row that is there is skipped. The last row, `differences`, pairs each with its TASK-full.
+# It uses one thread, so start it once for each core, with other rows.
 # GPTCLI names the command. One installed from a wheel is safe from edits to this checkout.
 set -euo pipefail
+shopt -s nullglob
 
 data=$1
 shift
+here=$(dirname "$0")
 gptcli=${GPTCLI:-gptcli}
-model=openai-community/openai-gpt
-out=runs/paper
-export OMP_NUM_THREADS=1
+model=${MODEL:-openai-community/openai-gpt}
+results=${RESULTS:-$here/results}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
-keep() {  # keep NAME COMMAND...: store the command's result as NAME.json, unless that is there
-    local result=$out/$1.json
-    shift
-    [ -e "$result" ] || { "$gptcli" "$@" --data "$data" --json >"$result.partial" && mv "$result.partial" "$result"; }
+finetune() {
+    local row=$1 task=${1%%-*} variant=${1#*-} flags=()
+    case $variant in
+        full) ;;
+        no-pretraining) flags+=(--set pretrained=false) ;;
+        no-auxiliary-loss) flags+=(--lm-coef 0) ;;
+        layers-*) flags+=(--transfer-layers "${variant#layers-}") ;;
+        *) echo "There is no row $row. The top of $0 lists them." >&2 && exit 2 ;;
+    esac
+    case $task in
+        stsb | mrpc | sst2 | race | story_cloze | scitail | snli) flags+=(--set also_score=test) ;;
+        mnli) flags+=(--set also_score=train) ;;  # for Figure 2
+    esac
+    "$gptcli" finetune --task "$task" --model "$model" --data "$data" --out "runs/paper/$row" "${flags[@]}"
+    python3 "$here/kept_runs.py" keep "runs/paper/$row" "$results"
 }
-study() { keep "$1" ablate "${@:2}" --model $model --scale paper --out $out; }
-zero_shot() { keep "zero-shot-$1" eval $model --zero-shot --task "$@"; }
 
-story_cloze() { study story_cloze table3 --tasks story_cloze; }
-zero_shots() {
-    zero_shot sst2
-    zero_shot dprd
-    zero_shot cola
-    zero_shot race --max-examples 1000
+difference() {  # what TASK-full gains over this row: on test if it was scored, or else on dev
+    local row=$1 full=${1%%-*}-full folder=runs/paper/restored split=dev
+    [ ! -e "$results/$row.test.jsonl.gz" ] || split=test
+    python3 "$here/kept_runs.py" restore "$folder/$row" "$results"
+    python3 "$here/kept_runs.py" restore "$folder/$full" "$results"
+    "$gptcli" compare "$folder/$row" "$folder/$full" --split $split --data "$data" --json >"$folder/$row.json"
+    mv "$folder/$row.json" "$results/$row.difference.json"
 }
-cola() { study cola table4 --tasks cola; }
-rte() { study rte table2 --tasks rte; }
-stsb() { study stsb table4 --tasks stsb --splits dev,test; }
-mrpc() { study mrpc table4 --tasks mrpc --splits dev,test; }
-no_pretraining() {
-    study cola-no-pretraining table4 --tasks cola --set pretrained=false
-    study stsb-no-pretraining table4 --tasks stsb --splits dev,test --set pretrained=false
-}
-layers() { study layers "$(dirname "$0")/layers.yaml"; }
-no_auxiliary_loss() {
-    study cola-no-auxiliary-loss table4 --tasks cola --set lm_coef=0
-    study rte-no-auxiliary-loss table2 --tasks rte --set lm_coef=0
-    study pairs-no-auxiliary-loss table4 --tasks stsb,mrpc --splits dev,test --set lm_coef=0
-}
-more_seeds() { study story_cloze-seeds table3 --tasks story_cloze --seeds 3; }
-sst2() { study sst2 table4 --tasks sst2 --splits dev,test; }
 
-mkdir -p $out
-for row in ${@:-story_cloze zero_shots cola rte stsb mrpc no_pretraining layers no_auxiliary_loss more_seeds sst2}; do
-    $row
+differences() {
+    local file row
+    for file in "$results"/*-{no-pretraining,no-auxiliary-loss,layers-0}.dev.jsonl.gz; do
+        row=$(basename "$file" .dev.jsonl.gz)
+        if [ -e "$results/${row%%-*}-full.json" ] && [ ! -e "$results/$row.difference.json" ]; then
+            difference "$row"
+        fi
+    done
+}
+
+rows=("$@")
+if [ $# = 0 ]; then
+    rows=({stsb,mrpc,mnli}-full mnli-layers-{0,2,4,6,8,10} {stsb,mrpc}-no-{pretraining,auxiliary-loss} sst2-full)
+    rows+=({cola,rte}-{full,no-pretraining,no-auxiliary-loss} differences)
+fi
+for row in "${rows[@]}"; do
+    if [ "$row" = differences ]; then
+        differences
+    elif [ ! -e "$results/$row.json" ]; then
+        finetune "$row"
+    fi
 done
