@@ -30,7 +30,7 @@ OPTIONS = {
     "preset": o.option(str, "NAME|FILE", "In place of the scale's own."),
     "max_examples": o.MAX_EXAMPLES,
     "max_train_examples": o.MAX_TRAIN_EXAMPLES,
-    "minutes": o.option(float, "M", "Choose the tasks, examples and seeds that fit this time."),
+    "minutes": o.option(float, "M", "Choose the tasks, examples and seeds that this time allows."),
     "workers": o.option(int, "N", "Processes to start: one to a GPU, or a share of the cores.", min=1),
     "keep_weights": o.switch("--keep-weights", "Keep each cell's fine-tuned model."),
     "dry_run": o.switch("--dry-run", "Check, list the cells with a time estimate, and stop."),
@@ -45,8 +45,9 @@ def run(flags: o.Flags) -> Output:
     Training options apply to fine-tuning, and --steps to every run. For pretraining: --set pretraining.KEY=VALUE.
     """
     from gptcli.studies.ablate import run_studies
+    from gptcli.studies.request import StudyRequest
 
-    result, report = run_studies(flags)
+    result, report = run_studies(StudyRequest.of_flags(flags))
     failed = sum(cell.status == "failed" for cell in result.cells)
     failure = f"{failed} score(s) failed; the report says why. The same command tries them again." if failed else None
     return Output(result, _summary(report) if report else [], failure)
@@ -58,8 +59,8 @@ def _summary(report: Report) -> list[Any]:
         items += ["", table(report.findings.header, report.findings.rows, report.findings.left), "", *report.caveats]
     for section in report.sections:
         items += ["", literal(section.title, "bold")]
-        grid = section.scores.narrow()
-        items += ["", table(grid.header, grid.rows, grid.left)]
+        scores = section.scores.narrow()
+        items += ["", table(scores.header, scores.rows, scores.left)]
         items += ["", *section.notes] if section.notes else []
     page = Path(report.result.out, "report.html")
     return [*items, f"\nThe report is {page}, and beside it as Markdown, LaTeX, CSV and JSON."]

@@ -1,6 +1,5 @@
 """Run studies, and report them."""
 
-import json
 import logging
 import sys
 import threading
@@ -14,15 +13,13 @@ from typing import Any
 from gptcli.errors import UsageError
 from gptcli.records import validate
 from gptcli.results import AblateResult
-from gptcli.studies.announce import announce
 from gptcli.studies.budget import Budget
-from gptcli.studies.folder import StudyRecord, read_study
+from gptcli.studies.estimate import announce
 from gptcli.studies.plan import Plan
+from gptcli.studies.report import write_report
 from gptcli.studies.report.document import Report, build_report
-from gptcli.studies.report.files import write_report
-from gptcli.studies.request import StudyFlags, command_of, plan_studies
-from gptcli.studies.runner import run_all, run_pretrainings
-from gptcli.studies.workers import run_workers, stop_with_parent
+from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, read_study
+from gptcli.studies.runner import run_all, run_pretrainings, run_workers, stop_with_parent
 from gptcli.system import progress
 from gptcli.system.files import fingerprint
 from gptcli.system.interrupts import stopping_at_once
@@ -56,28 +53,23 @@ def ablate(
     `settings` apply to fine-tuning. `steps` and those of execution also apply to pretraining, and so does any key
     that only pretraining has or that is written `pretraining.<key>`.
     """
-    options = {"studies": studies, "scale": scale, "model": model, "corpus": corpus or (), "data": data, "out": out}
-    options |= {"tasks": tasks, "splits": splits, "seeds": seeds, "preset": preset}  # type: ignore[dict-item]
-    running = {"keep_weights": keep_weights, "dry_run": dry_run, "minutes": minutes, "workers": workers}
-    return run_studies(options | running | settings)[0]
+    return run_studies(validate(StudyRequest, dict(locals()), "Option"))[0]
 
 
-def run_studies(options: dict[str, Any]) -> tuple[AblateResult, Report | None]:
-    """`options` are flags and settings. A dry run has no report."""
-    flags = validate(StudyFlags, {key: options[key] for key in options if key in StudyFlags.model_fields}, "Option")
-    settings = {key: options[key] for key in options if key not in StudyFlags.model_fields}
+def run_studies(request: StudyRequest) -> tuple[AblateResult, Report | None]:
+    """A dry run has no report."""
     began = time.time()
-    plan, record = plan_studies(flags, settings), read_study(flags.out, [])
-    if flags.minutes:
-        plan = _fitted(plan, flags, settings, record, 60 * flags.minutes, began)
-    plan.command = command_of(plan, flags, settings)
+    plan, record = plan_studies(request), read_study(request.out, [])
+    if request.minutes:
+        plan = _within_time(plan, request, record, 60 * request.minutes, began)
+    plan.command = command_of(plan, request)
     seconds = announce(plan)
-    if flags.dry_run:
+    if request.dry_run:
         return build_report(plan, began).result.model_copy(update={"estimated_seconds": seconds}), None
     record.write(plan.out)
     reported = 0.0
 
-    def report_now_and_then() -> None:
+    def refresh_report() -> None:
         nonlocal reported
         if time.time() - reported > _REPORT_EVERY_SECONDS:
             try:
@@ -86,63 +78,61 @@ def run_studies(options: dict[str, Any]) -> tuple[AblateResult, Report | None]:
                 log.warning(f"The report cannot be brought up to date just now: {error}")
             reported = time.time()
 
-    report_now_and_then()
+    refresh_report()
     log.info(f"The report fills in as the study runs: {plan.out / 'report.html'}")
     try:
-        if flags.workers > 1:
+        if request.workers > 1:
             if plan.hardware.device.type == "cpu":  # the cells wait for it, so it gets all the cores
                 run_pretrainings(plan, began)
-            run_workers(plan, flags.workers, flags.model_dump() | settings, began, report_now_and_then)
-        run_all(plan, began, report_now_and_then)
+            run_workers(request, plan, began, refresh_report)
+        run_all(plan, began, refresh_report)
     finally:
         report = write_report(plan, began)
     return report.result, report
 
 
 def work_quietly() -> None:
-    """Be one of `--workers`, with the options as JSON in the first argument."""
+    """Be one of `--workers`, with the request as JSON in the first argument."""
     threading.Thread(target=stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt), stopping_at_once(), progress.quietly(), warnings.catch_warnings(action="ignore"):
-        run_studies(json.loads(sys.argv[1]))
+        run_studies(StudyRequest.model_validate_json(sys.argv[1]))
 
 
-def _fitted(
-    plan: Plan, flags: StudyFlags, settings: dict[str, Any], record: StudyRecord, seconds: float, began: float
-) -> Plan:
+def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds: float, began: float) -> Plan:
     """Plan again, within the time. The same command takes the choice that the folder has recorded."""
     key = _fingerprint_of_question(plan, seconds)
-    if key not in record.fits:
-        if not flags.dry_run:  # this is hard to foretell, so it comes first, and the plan is for the time left
+    if key not in record.choices:
+        if not request.dry_run:  # this is hard to foretell, so it comes first, and the plan is for the time left
             for work in plan.sources.pretrainings.values():
                 work.fill_token_cache()
-        budget = Budget(plan, flags.workers)
-        budget.fit(seconds)  # the first fit measures the machine, which is time spent too
-        record.fits[key] = budget.fit(max(seconds - (time.time() - began) - _SECONDS_TO_START, seconds / 2))
-    fit = record.fits[key]
+        budget = Budget(plan, request.workers)
+        budget.choose(seconds)  # the first choice measures the machine, which is time spent too
+        record.choices[key] = budget.choose(max(seconds - (time.time() - began) - _SECONDS_TO_START, seconds / 2))
+    choice = record.choices[key]
     with progress.quietly():
-        fitted = plan_studies(flags, settings | fit.settings, fit)
-    if varied := [key for key in fitted.overruled() if key not in plan.overruled()]:
+        shorter = plan_studies(request, choice)
+    if varied := [key for key in shorter.overruled() if key not in plan.overruled()]:
         raise UsageError(
             f"To keep to --minutes, every run would get the same {varied[0]}, which this study varies. "
             "Give more minutes, or leave that flag out."
         )
-    choices = [", ".join(fit.tasks)]
-    if caps := [cell.settings.train_cap for cell in fitted.cells() if not cell.study.zero_shot]:
+    words = [", ".join(choice.tasks)]
+    if caps := [cell.settings.train_cap for cell in shorter.cells() if not cell.study.zero_shot]:
         examples = f"up to {max(filter(None, caps)):,}" if all(caps) else "all"
-        choices += [f"{examples} training examples", f"{fit.seeds} seed(s)"]
-    log.info(f"For {flags.minutes:g} minutes: {'; '.join(choices)}.")
-    for sentence in fit.unanswered:
+        words += [f"{examples} training examples", f"{choice.seeds} seed(s)"]
+    log.info(f"For {request.minutes:g} minutes: {'; '.join(words)}.")
+    for sentence in choice.unanswered:
         log.info(sentence)
-    if (whole := time.time() - began + fit.seconds) > 1.2 * seconds:
+    if (whole := time.time() - began + choice.seconds) > 1.2 * seconds:
         log.warning(f"That time is too short: with its set-up, this study takes about {whole / 60:.1f} minutes here.")
-    return fitted
+    return shorter
 
 
 def _fingerprint_of_question(plan: Plan, seconds: float) -> str:
     """It covers what the runs are, and not where or on what they are run."""
     runs = set()
     for cell in plan.cells():
-        given, source = cell.weights.given, cell.weights.pretraining
+        given, source = cell.start.given, cell.start.pretraining
         weights = given.fingerprint if given else source and source.folder.name
         data = [cell.scored_split(name).fingerprint for name in cell.splits]
         runs.add(

@@ -1,16 +1,14 @@
-"""`--minutes`: choose the tasks, training examples and seeds that fit the time. No score is looked at."""
+"""`--minutes`: choose the tasks, training examples and seeds that the time allows. No score is looked at."""
 
 import math
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterable
-from datetime import timedelta
 
 from gptcli.errors import UsageError
 from gptcli.metrics import METRICS
-from gptcli.studies.estimate import Estimator
-from gptcli.studies.folder import Fit
-from gptcli.studies.plan import Cell, Plan
+from gptcli.studies.estimate import Estimator, as_time
+from gptcli.studies.plan import Cell, Choice, Plan
 from gptcli.studies.recipe import Claim, Study
 
 _FEWEST_EXAMPLES, _MOST_SEEDS = 32, 100
@@ -22,8 +20,8 @@ class Budget:
     def __init__(self, plan: Plan, workers: int) -> None:
         self.plan, self._workers = plan, workers
         self._estimator = Estimator(plan.hardware, times_updates=True)
-        runs = [cell for cell in plan.cells() if not cell.weights.lack and not cell.seed]
-        self._cells = list({cell.sameness: cell for cell in runs}.values())  # of one seed
+        runs = [cell for cell in plan.cells() if not cell.start.why_unavailable and not cell.seed]
+        self._cells = list({cell.run_key: cell for cell in runs}.values())  # of one seed
         if not self._cells:
             raise UsageError("Every row of this study needs a pretraining of its own. Add --corpus.")
 
@@ -35,8 +33,8 @@ class Budget:
         sharing_a_device = 1 if self.plan.hardware.device.type == "cuda" else self._workers
         return rounds * sharing_a_device * statistics.fmean(costs, counts)
 
-    def fit(self, seconds: float) -> Fit:
-        pretraining_steps, pretraining_seconds = self._fit_pretraining(seconds)
+    def choose(self, seconds: float) -> Choice:
+        pretraining_steps, pretraining_seconds = self._shorten_pretraining(seconds)
         left = seconds - pretraining_seconds
         enough = max(study.least_train_examples for study, _ in self.plan.studies)
         ranked = sorted(dict.fromkeys(cell.task.name for cell in self._cells), key=self._worth, reverse=True)
@@ -51,7 +49,7 @@ class Budget:
         examples = bisect_right(range(1, most + 1), left, key=lambda n: self.seconds(tasks, n, seeds))
         examples = max(examples, _FEWEST_EXAMPLES)
         cap = examples if examples < most else None
-        return Fit(
+        return Choice(
             tasks=tasks,
             max_train_examples=cap,
             seeds=seeds,
@@ -71,9 +69,9 @@ class Budget:
             seeds += 1  # at the price of some examples
         return min(seeds, _MOST_SEEDS)
 
-    def _fit_pretraining(self, seconds: float) -> tuple[int | None, float]:
+    def _shorten_pretraining(self, seconds: float) -> tuple[int | None, float]:
         """Shorten the study's own pretraining to its share of the time, unless it has to match a given model's."""
-        sources = {c.weights.pretraining: c.weights.config for c in self._cells if c.weights.pretraining}
+        sources = {c.start.pretraining: c.start.config for c in self._cells if c.start.pretraining}
         sources = {work: config for work, config in sources.items() if work.result() is None}
         needed = sum(self._estimator.pretraining(work, config).seconds for work, config in sources.items())
         allowed, steps = _PRETRAINING_SHARE * seconds, [work.plan.settings.steps or 0 for work in sources]
@@ -81,7 +79,7 @@ class Budget:
             return None, needed
         if self.plan.sources.follows_model or not all(steps):
             raise UsageError(
-                f"The study's own pretraining alone takes about {_spell(needed)}. "
+                f"The study's own pretraining alone takes about {as_time(needed)}. "
                 "Give more --minutes, or shorten it with --set pretraining.steps=N."
             )
         return max(int(min(steps) * allowed / needed), 1), allowed
@@ -98,9 +96,8 @@ class Budget:
         if not tasks:
             return []
         names = ", ".join(self._cell_of(task).task.data.task.display_name for task in tasks)
-        return [
-            f"Left out for time: {names}. In full, one seed of that takes about {_spell(self.seconds(tasks, None, 1))}."
-        ]
+        needed = as_time(self.seconds(tasks, None, 1))
+        return [f"Left out for time: {names}. In full, one seed of that takes about {needed}."]
 
     def _unanswered(self, chosen: list[str], every: list[str]) -> list[str]:
         sentences = []
@@ -109,14 +106,14 @@ class Budget:
             sides = [c for c in self.plan.cells() if c.study is study and c.variant.name in (claim.better, claim.worse)]
             own_tasks = {cell.task.name for cell in sides}
             needed = [task for task in every if task in own_tasks and claim.covers(task)]
-            fitting = [task for task in needed if task in chosen]
-            if lack := next((cell.weights.lack for cell in sides if cell.weights.lack), None):
-                sentences.append(f'"{claim.text}" cannot be answered: it {lack}.')
-            elif not self._can_show(study, claim, fitting):
-                why = "the paper's difference is within the margin of error" if fitting else "none of its tasks fits"
+            affordable = [task for task in needed if task in chosen]
+            if reason := next((cell.start.why_unavailable for cell in sides if cell.start.why_unavailable), None):
+                sentences.append(f'"{claim.text}" cannot be answered: it {reason}.')
+            elif not self._can_show(study, claim, affordable):
+                why = "the paper's difference is within the margin of error" if affordable else "none of its tasks fits"
                 doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
                 whole = (
-                    f" Its tasks in full, with three seeds, take about {_spell(self.seconds(needed, None, 3))}{doubt}."
+                    f" Its tasks in full, with three seeds, take about {as_time(self.seconds(needed, None, 3))}{doubt}."
                     if needed
                     else ""
                 )
@@ -144,7 +141,3 @@ def _margin(cells: list[Cell]) -> float:
         half_range = min((metric.highest - metric.lowest) / 2, 1.0)
         variances.append(half_range**2 / len(cell.scored_split(cell.splits[0]).examples))
     return 2 * math.sqrt(sum(variances)) / len(cells)
-
-
-def _spell(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

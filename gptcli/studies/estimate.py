@@ -1,9 +1,11 @@
 """How long a study's runs take: their FLOPs, at this machine's speed."""
 
+import logging
 import math
 import random
 import time
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from gptcli.model import GptcliConfig, GptcliForSequenceClassification
 from gptcli.model.weights.lora import add_lora
 from gptcli.scoring.predictions import Predictor
 from gptcli.settings import FinetuneSettings
-from gptcli.studies.plan import Cell
+from gptcli.studies.plan import Cell, Plan
 from gptcli.studies.work import Pretraining
 from gptcli.system.hardware import Hardware
 from gptcli.training.cost import (
@@ -30,6 +32,8 @@ from gptcli.training.cost import (
     time_an_update,
 )
 from gptcli.training.updates import open_updates
+
+log = logging.getLogger(__name__)
 
 _CHARS_PER_TOKEN = 3.7
 _SECONDS_PER_RUN = 1.2  # for its metrics, picture and files
@@ -80,7 +84,7 @@ class Estimator:
 
     def cell(self, cell: Cell, train_examples: int | None = None) -> Cost:
         """`train_examples` asks what the cell would cost with at most that many."""
-        settings, speed = cell.settings, self._speed(cell.weights.config, cell.settings.lora)
+        settings, speed = cell.settings, self._speed(cell.start.config, cell.settings.lora)
         if cell.study.zero_shot:
             splits = filter(None, zero_shot_splits(cell.task.data, cell.splits[0], settings.max_examples))
             flops = sum(len(split.examples) * self._flops(split, cell, False) for split in splits)
@@ -91,8 +95,8 @@ class Estimator:
         steps_per_epoch = math.ceil(examples / settings.batch_size)
         epochs = min(filter(None, [settings.epochs, (settings.steps or 0) / steps_per_epoch]))
         training = 3 * epochs * examples * self._flops(train, cell, settings.lm_coef > 0)
-        scoring = 0.0
-        for split in [*scored, *scored[:1] * math.ceil(epochs * settings.keep_best)]:
+        scoring, looks_at_dev = 0.0, math.ceil(epochs) if settings.keep_best else 0
+        for split in [*scored, *scored[:1] * looks_at_dev]:
             count = min(len(split.examples), examples) if split.name == "train" else len(split.examples)
             scoring += count * self._flops(split, cell, False)
         fixed = speed.each_run + epochs * steps_per_epoch * speed.each_update
@@ -100,17 +104,17 @@ class Estimator:
 
     def _flops(self, split: Split, cell: Cell, predicts_tokens: bool) -> float:
         """Return the FLOPs of one example's forward pass."""
-        key = (split.fingerprint, id(cell.weights), cell.settings.max_length)
+        key = (split.fingerprint, id(cell.start), cell.settings.max_length)
         if key not in self._lengths:
             self._lengths[key] = _length_and_copies(split, cell, self._tokenizer(cell))
         length, copies = self._lengths[key]
-        return copies * length * forward_flops(cell.weights.config, length, predicts_tokens)
+        return copies * length * forward_flops(cell.start.config, length, predicts_tokens)
 
     def _tokenizer(self, cell: Cell) -> Tokenizer | None:
         """A small vocabulary makes a text a third longer than the guess, so a measurement learns the real one."""
-        if cell.weights.given:
-            return cell.weights.given.tokenizer
-        return cell.weights.pretraining.tokenizer() if cell.weights.pretraining and self._times_updates else None
+        if cell.start.given:
+            return cell.start.given.tokenizer
+        return cell.start.pretraining.tokenizer() if cell.start.pretraining and self._times_updates else None
 
     def _rough(self, config: GptcliConfig) -> Speed:
         kind = self._hardware.device.type
@@ -128,7 +132,7 @@ class Estimator:
 
 
 def _length_and_copies(split: Split, cell: Cell, tokenizer: Tokenizer | None) -> tuple[float, float]:
-    config = cell.weights.config
+    config = cell.start.config
     texts = [" ".join([*e.texts, *e.choices]) for e in split.examples[:: max(len(split.examples) // 200, 1)]]
     sizes = list(map(len, tokenizer.encode(texts))) if tokenizer else [len(t) / _CHARS_PER_TOKEN for t in texts]
     lengths = [min(size + 3, cell.settings.max_length, config.n_positions) for size in sizes]
@@ -173,3 +177,42 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     scoring = sum(lengths[: len(many)]) * forward_flops(shape, length, False) / (time.perf_counter() - began)
     training = 3 * length * forward_flops(shape, length, True) / per_example
     return Speed(training, scoring, max(seconds[0] - per_example, 0), each_run)
+
+
+def announce(plan: Plan) -> float:
+    """Log the cells with their estimated times, and return the total."""
+    estimator, cells = Estimator(plan.hardware), plan.cells()
+    costs: dict[object, Cost] = {}
+    done: dict[object, float] = {}
+    lines: dict[str, list[object]] = {}
+    for cell in cells:
+        if (source := cell.start.pretraining) and source.result() is None:
+            costs[source.folder] = estimator.pretraining(source, cell.start.config)
+            lines[f"pretraining: {source.folder.name}"] = [source.folder]
+    for cell in cells:
+        title = f"{cell.study.name}: {cell.variant.display_name}"
+        if cell.start.why_unavailable:
+            lines[f"{title} {cell.start.why_unavailable}"] = []
+            continue
+        key = cell.work.folder if cell.work else cell.run_key
+        is_new = key not in costs and not (cell.work and cell.work.result())
+        if is_new:
+            costs[key] = estimator.cell(cell)
+        elif plan.choice and key not in costs:
+            done[key] = estimator.cell(cell).seconds
+        lines.setdefault(f"{title}, {cell.task.data.task.display_name}", []).append(key if is_new else None)
+    if plan.choice and costs:  # its time was measured, and these are only its shares
+        whole = sum(cost.seconds for cost in costs.values()) + sum(done.values())
+        costs = {key: Cost(cost.flops, cost.seconds * plan.choice.seconds / whole) for key, cost in costs.items()}
+    log.info(f"Scale {plan.scale_name}: {plan.scale.description}")
+    for title, keys in lines.items():
+        new = [costs[key].seconds for key in keys if key is not None]
+        todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"
+        log.info(f"  {title}" + (f" ({todo})" if keys else ""))
+    seconds, flops = sum(cost.seconds for cost in costs.values()), sum(cost.flops for cost in costs.values())
+    log.info(f"{len(costs)} runs to do, {flops:.1e} FLOPs. Estimated time here: {as_time(seconds)}.")
+    return seconds
+
+
+def as_time(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

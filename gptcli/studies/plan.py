@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from gptcli.data.own.task import name_of_file, read_task
 from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split, TaskData
@@ -13,9 +15,8 @@ from gptcli.jobs.evaluate import zero_shot_splits
 from gptcli.jobs.finetune import plan_finetuning, split_to_score, splits_for
 from gptcli.records import as_list
 from gptcli.settings import FinetuneSettings, merge_layers, resolve
-from gptcli.studies.folder import Fit
 from gptcli.studies.recipe import OwnFiles, Scale, Study, Variant
-from gptcli.studies.weights import Weights, WeightSources
+from gptcli.studies.starts import ModelSources, StartingModel
 from gptcli.studies.work import Finetuning, Work, ZeroShotPlan, ZeroShotScoring
 from gptcli.system.hardware import Hardware
 
@@ -40,7 +41,7 @@ class Cell:
     study: Study
     variant: Variant
     task: StudyTask
-    weights: Weights
+    start: StartingModel
     overrides: dict[str, Any]
     settings: FinetuneSettings
     seed: int | None = None
@@ -52,9 +53,9 @@ class Cell:
         return splits_to_score(self.study, self.task.data)
 
     @property
-    def sameness(self) -> str:
+    def run_key(self) -> str:
         """Equal for cells that are one run, even before their weights exist."""
-        source = self.weights.pretraining or self.weights.given
+        source = self.start.pretraining or self.start.given
         return repr((source and source.folder, self.task.flags, self.overrides, self.seed, self.step))
 
     def scored_split(self, name: str) -> Split:
@@ -65,18 +66,34 @@ class Cell:
         return ", ".join(filter(None, [self.variant.display_name, self.task.data.task.display_name, which]))
 
 
+class Choice(BaseModel):
+    """What `--minutes` chose for a study to end in its time."""
+
+    tasks: list[str]
+    max_train_examples: int | None
+    seeds: int
+    pretraining_steps: int | None = None
+    seconds: float
+    unanswered: list[str] = []
+
+    @property
+    def settings(self) -> dict[str, int]:
+        chosen = {"max_train_examples": self.max_train_examples, "pretraining.steps": self.pretraining_steps}
+        return {key: value for key, value in chosen.items() if value}
+
+
 @dataclass
 class Plan:
     out: Path
     scale_name: str
     scale: Scale
-    sources: WeightSources
+    sources: ModelSources
     hardware: Hardware
     overrides: dict[str, Any]
     seeds: int | None
     studies: list[tuple[Study, list[StudyTask]]]
     command: str = ""  # that repeats the whole study
-    fit: Fit | None = None
+    choice: Choice | None = None
     _works: dict[str, Work] = field(default_factory=dict)
 
     def cells(self) -> list[Cell]:
@@ -98,20 +115,20 @@ class Plan:
     def _cells_of(self, study: Study, tasks: list[StudyTask]) -> list[Cell]:
         cells = []
         for variant in study.variants:
-            weights = self.sources.weights(variant, snapshots=study.zero_shot)
+            start = self.sources.start_of(variant, snapshots=study.zero_shot)
             for task in tasks:
                 overrides = self._overrides(study, variant, task)
                 settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
-                known = (study, variant, task, weights, overrides, settings)
+                known = (study, variant, task, start, overrides, settings)
                 if study.zero_shot:
                     zero_shot_splits(task.data, splits_to_score(study, task.data)[0], settings.max_examples)
                     cells += [
-                        self._with_work(Cell(*known, step=step), path) for step, path in weights.snapshots().items()
+                        self._with_work(Cell(*known, step=step), path) for step, path in start.snapshots().items()
                     ]
                 else:
                     splits_for(task.data, settings)
                     seeds = range(self.seeds or study.seeds or self.scale.seeds)
-                    cells += [self._with_work(Cell(*known, seed=seed), weights.folder) for seed in seeds]
+                    cells += [self._with_work(Cell(*known, seed=seed), start.folder) for seed in seeds]
         return cells
 
     def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
@@ -136,11 +153,10 @@ class Plan:
         return cell
 
     def _finetuning(self, cell: Cell, folder: Path) -> Work:
-        model = cell.weights.given or self.sources.find_model(folder)
+        model = cell.start.given or self.sources.find_model(folder)
         settings = cell.overrides | {"seed": cell.seed}
         shown = {key: value for key, value in settings.items() if key != "save_weights"}
-        assignments = [word for key, value in shown.items() for word in ("--set", f"{key}={spell(value)}")]
-        command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name, *assignments]
+        command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name, *as_assignments(shown)]
         return Finetuning(self.out, plan_finetuning(cell.task.data, model, settings), command)
 
     def _zero_shot(self, cell: Cell, folder: Path) -> Work:
@@ -201,6 +217,10 @@ def _locate(task: str | OwnFiles, data: str | Path | None) -> StudyTask:
         flag = "--" + key.replace("columns", "column").replace("_", "-")
         flags += [flag] if value is True else [word for one in as_list(value) for word in (flag, one)]
     return StudyTask(found, flags)
+
+
+def as_assignments(settings: dict[str, Any]) -> list[str]:
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={spell(value)}")]
 
 
 def spell(value: object) -> str:

@@ -1,27 +1,28 @@
-"""The options of `ablate` become a plan, and a plan becomes the command that repeats it."""
+"""What `ablate` was asked for. It becomes a plan, the command that repeats that plan, and the folder's study.json."""
 
 import logging
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from gptcli.errors import Unavailable, UsageError
-from gptcli.records import Many, Record
+from gptcli.records import Many, Record, validate
 from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, default_model, require_known, resolve
-from gptcli.studies.folder import Fit, read_study
-from gptcli.studies.plan import Plan, choose_tasks, spell
+from gptcli.studies.plan import Choice, Plan, as_assignments, choose_tasks, spell
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies
-from gptcli.studies.report.files import FINDINGS_FILE, figure_file
-from gptcli.studies.weights import WeightSources, find_finished_model
+from gptcli.studies.report import FINDINGS_FILE, figure_file
+from gptcli.studies.starts import ModelSources, find_finished_model
+from gptcli.system.files import read_json, write_json
 from gptcli.system.hardware import Hardware
 
 log = logging.getLogger(__name__)
+STUDY_FORMAT_VERSION = 1
 
 
-class StudyFlags(Record):
-    """The options of `ablate` that are not settings."""
+class StudyRequest(Record):
+    """The arguments of `ablate`."""
 
     studies: Many = []
     scale: str | None = None
@@ -37,40 +38,59 @@ class StudyFlags(Record):
     keep_weights: bool = False
     dry_run: bool = False
     out: Path = Path("runs/ablate")
+    settings: dict[str, Any] = {}
+
+    @classmethod
+    def of_flags(cls, flags: dict[str, Any]) -> Self:
+        settings = {key: value for key, value in flags.items() if key not in cls.model_fields}
+        own = {key: value for key, value in flags.items() if key in cls.model_fields}
+        return validate(cls, own | {"settings": settings}, "Option")
 
 
-def plan_studies(flags: StudyFlags, settings: dict[str, Any], fit: Fit | None = None) -> Plan:
+class StudyRecord(BaseModel):
+    """study.json, which marks a study's folder."""
+
+    format_version: int = STUDY_FORMAT_VERSION
+    choices: dict[str, Choice] = Field({}, alias="fits")  # of --minutes, by a fingerprint of the question
+
+    def write(self, out: Path) -> None:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / "study.json", self.model_dump(mode="json", by_alias=True))
+
+
+def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
     """Check that all data and models can be had, before anything runs."""
-    for_pretraining, for_finetuning = _sort_settings({"save_weights": flags.keep_weights} | settings)
+    settings = {"save_weights": request.keep_weights} | request.settings | (choice.settings if choice else {})
+    for_pretraining, for_finetuning = _sort_settings(settings)
     _, execution = resolve(FinetuneSettings, for_finetuning)
     hardware = Hardware(execution.device, execution.precision)
     if hardware.processes > 1:
         raise UsageError("ablate needs no launcher. Start the same command once for each GPU, with --device cuda:N.")
-    scale_name, out = flags.scale or ("gpu" if hardware.device.type == "cuda" else "cpu"), flags.out
+    scale_name, out = request.scale or ("gpu" if hardware.device.type == "cuda" else "cpu"), request.out
     scale = find_scale(scale_name)
-    scale = scale.model_copy(update={"preset": flags.preset or scale.preset})
-    found = find_studies(flags.studies or ["table5"])
-    found = [study.model_copy(update={"splits": flags.splits or study.splits}) for study in found]
+    scale = scale.model_copy(update={"preset": request.preset or scale.preset})
+    found = find_studies(request.studies or ["table5"])
+    found = [study.model_copy(update={"splits": request.splits or study.splits}) for study in found]
     read_study(out, [FINDINGS_FILE, *(figure_file(study.name) for study in found)])
-    model, corpus = flags.model, flags.corpus or None
+    model, corpus = request.model, request.corpus or None
     have_their_own = all(
         {"model", "corpus"} & study.vary.keys() or all(v.model or v.corpus for v in study.variants) for study in found
     )
     if model is None and corpus is None and not have_their_own:
         model, corpus = (None, []) if scale.tasks else (default_model(), None)
     try:
-        chosen = choose_tasks(found, scale, flags.tasks, flags.data)
-        sources = WeightSources(out, scale, find_finished_model(model) if model else None, corpus, for_pretraining)
+        chosen = choose_tasks(found, scale, request.tasks, request.data)
+        sources = ModelSources(out, scale, find_finished_model(model) if model else None, corpus, for_pretraining)
         if not have_their_own:
             log.info(sources.model.describe() if sources.model else f"Model: new, from the {scale.preset} preset")
-        if flags.preset and sources.follows_model:
+        if request.preset and sources.follows_model:
             log.warning(f"--preset has no effect: the study's own pretraining takes the settings of {model}.")
         spread = [(study.spread(_layers_to_vary(study, sources)), tasks) for study, tasks in chosen]
-        if fit:
-            spread = [(study, [t for name in fit.tasks for t in tasks if t.name == name]) for study, tasks in spread]
+        if choice:
+            spread = [(study, [t for name in choice.tasks for t in tasks if t.name == name]) for study, tasks in spread]
             spread = [(study, tasks) for study, tasks in spread if tasks]
-        seeds = fit.seeds if fit else flags.seeds
-        plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, seeds, spread, fit=fit)
+        seeds = choice.seeds if choice else request.seeds
+        plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, seeds, spread, choice=choice)
         cells = plan.cells()  # reads every split
     except Unavailable as error:
         raise UsageError(f"{error}\nTo try a study with no data and no download: gptcli ablate --scale demo") from error
@@ -78,36 +98,36 @@ def plan_studies(flags: StudyFlags, settings: dict[str, Any], fit: Fit | None = 
     if names := ", ".join(dict.fromkeys(data.task.display_name for data in unused)):
         log.info(f"You have test labels for {names}. To score them beside the paper's, add --splits dev,test.")
     for cell in cells:
-        if not cell.weights.lack and (cell.settings.transfer_layers or 0) > cell.weights.config.n_layer:
+        if not cell.start.why_unavailable and (cell.settings.transfer_layers or 0) > cell.start.config.n_layer:
             raise UsageError(f"{cell.variant.name} of {cell.study.name} transfers more layers than the model has.")
     return plan
 
 
-def command_of(plan: Plan, flags: StudyFlags, settings: dict[str, Any]) -> str:
+def command_of(plan: Plan, request: StudyRequest) -> str:
     """Spell out what was left to this machine or this folder, so that it is the same study anywhere."""
-    chosen: dict[str, Any] = {"scale": flags.scale or plan.scale_name}
+    chosen: dict[str, Any] = {"scale": request.scale or plan.scale_name}
     if plan.sources.model:
-        chosen["model"] = flags.model or plan.sources.model.name
-    if plan.fit:
+        chosen["model"] = request.model or plan.sources.model.name
+    if plan.choice:
         tasks = dict.fromkeys(cell.task.name_for_flag for cell in plan.cells())
-        chosen |= {"tasks": list(tasks), "seeds": plan.fit.seeds, "minutes": None}
-        settings = settings | plan.fit.settings
-    flags = flags.model_copy(update=chosen)
-    words = ["gptcli", "ablate", *flags.studies]
-    for key, value in flags.model_dump(exclude={"studies", "dry_run", "workers"}, exclude_defaults=True).items():
+        chosen |= {"tasks": list(tasks), "seeds": plan.choice.seeds, "minutes": None}
+        chosen["settings"] = request.settings | plan.choice.settings
+    request = request.model_copy(update=chosen)
+    words = ["gptcli", "ablate", *request.studies]
+    for key, value in request.model_dump(
+        exclude={"studies", "dry_run", "workers", "settings"}, exclude_defaults=True
+    ).items():
         flag, values = f"--{key.replace('_', '-')}", value if key == "corpus" else [value]
         words += [flag] if value is True else [word for one in values for word in (flag, spell(one))]
-    return shlex.join(
-        [*words, *(word for key, value in settings.items() for word in ("--set", f"{key}={spell(value)}"))]
-    )
+    return shlex.join(words + as_assignments(request.settings))
 
 
-def _layers_to_vary(study: Study, sources: WeightSources) -> int:
+def _layers_to_vary(study: Study, sources: ModelSources) -> int:
     """Asking for weights plans their pretraining, so only those that the study will use are asked for."""
     if "all" not in study.vary.values():
         return 0
-    weights = sources.weights(study.model_copy(update={"claims": []}).spread(0).variants[0])
-    return (sources.weights(Variant(name="")) if weights.lack else weights).config.n_layer
+    start = sources.start_of(study.model_copy(update={"claims": []}).spread(0).variants[0])
+    return (sources.start_of(Variant(name="")) if start.why_unavailable else start).config.n_layer
 
 
 def _sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -123,3 +143,20 @@ def _sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
         if is_for_both or key not in FinetuneSettings.model_fields:
             for_pretraining[name] = settings.get(f"pretraining.{name}", value)
     return for_pretraining, for_finetuning
+
+
+def read_study(out: Path, figures: list[str]) -> StudyRecord:
+    """Refuse a folder in which a report would replace something else."""
+    path = out / "study.json"
+    if not path.exists():
+        files = [*out.glob("report.*"), *(out / name for name in ("run.json", *figures))]
+        if out.is_file() or any(file.exists() for file in files):
+            raise UsageError(f"{out} holds something other than a study. Use another --out.")
+        return StudyRecord()
+    try:
+        values: Any = read_json(path)
+        if values["format_version"] > STUDY_FORMAT_VERSION:
+            raise UsageError(f"The study in {out} needs a newer gptcli.")
+        return StudyRecord.model_validate(values)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f'{path} is damaged. Restore it, or write {{"format_version": 1}} in it.') from error

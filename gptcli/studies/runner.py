@@ -1,17 +1,27 @@
 """Run a study's work. Any number of workers may share one folder: a lock on each run is all that they need."""
 
 import logging
+import os
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from gptcli.errors import RunError, UsageError
 from gptcli.runs.folder import FolderInUse, locked
 from gptcli.studies.plan import Plan
+from gptcli.studies.request import StudyRequest
 from gptcli.studies.work import Pretraining, Work
+from gptcli.system import progress
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 2
+_WORKER = "from gptcli.studies.ablate import work_quietly; work_quietly()"
+_POLL_SECONDS = 1
 
 
 def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
@@ -67,3 +77,40 @@ def _try(title: str, work: Work, since: float) -> bool:
             return True
     except FolderInUse:
         return False
+
+
+def run_workers(request: StudyRequest, plan: Plan, since: float, report: Callable[[], None]) -> None:
+    """Start copies of the study, and show their progress as one. What one that died has left is for the caller."""
+    workers = []
+    try:
+        for where in _places_of_workers(plan.hardware.device.type, request.workers):
+            own = request.model_copy(update={"workers": 1, "settings": request.settings | where})
+            arguments = [sys.executable, "-c", _WORKER, own.model_dump_json()]
+            environment = os.environ | {"OMP_NUM_THREADS": str(where["threads"])}
+            workers.append(subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, start_new_session=True))
+        with progress.track(f"{request.workers} workers", len({cell.run_key for cell in plan.cells()})) as advance:
+            while any(worker.poll() is None for worker in workers):
+                ended = {c.run_key for c in plan.cells() if c.work and (c.work.result() or c.work.failure(since))}
+                advance(len(ended), f"{len(ended)} runs ended")
+                report()
+                time.sleep(_POLL_SECONDS)
+    finally:
+        for worker in workers:
+            worker.terminate()  # which has it save first
+        for worker in workers:
+            worker.communicate()
+
+
+def stop_with_parent() -> None:
+    """A worker's input ends when its parent does, however that dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _places_of_workers(device_type: str, count: int) -> list[dict[str, Any]]:
+    threads = max(torch.get_num_threads() // count, 1)
+    if device_type != "cuda":
+        return [{"threads": threads}] * count
+    if count > torch.cuda.device_count():
+        raise UsageError(f"Each worker takes a GPU, and this machine has {torch.cuda.device_count()}.")
+    return [{"threads": threads, "device": f"cuda:{number}"} for number in range(count)]

@@ -80,8 +80,8 @@ def test_an_f1_that_always_saying_yes_would_match_is_at_chance():
 
 
 def test_an_interval_over_two_seeds_stays_within_its_metrics_range():
-    assert Summary("accuracy", [0.52, 0.72], frozenset(), reach=(0.01, 0.01)).interval == (0, 1)
-    assert Summary("pearson", [0.1, 0.5], frozenset(), reach=(0.01, 0.01)).interval == (-1, 1)
+    assert Summary("accuracy", [0.52, 0.72], frozenset(), margins=(0.01, 0.01)).interval == (0, 1)
+    assert Summary("pearson", [0.1, 0.5], frozenset(), margins=(0.01, 0.01)).interval == (-1, 1)
 
 
 def test_three_examples_settle_nothing():

@@ -111,7 +111,7 @@ class Task(Recipe):
             raise ValueError("the task has no data: give files or hub")
         for source in self.sources:
             if len(source.columns.texts) not in text_counts(self.format) or bool(source.columns.choices) != is_choice:
-                raise ValueError(f"the columns do not fit the format {self.format}")
+                raise ValueError(f"the columns do not match the format {self.format}")
             if self.labels and len(source.label_values or self.labels) != len(self.labels):
                 raise ValueError("label_values must have one entry for each label")
         if self.zero_shot and self.zero_shot.rule == "next-word" and len(self.zero_shot.words) != len(self.labels):
@@ -138,7 +138,8 @@ class Task(Recipe):
 
     def split_names(self, source: Source) -> list[str]:
         wholes = [name.removesuffix(f"_{part}") for name in source.splits for part in self.parts]
-        return list(dict.fromkeys([*wholes, *source.splits, *["dev"] * bool(self.dev_share)]))
+        held_out = ["dev"] if self.dev_share else []
+        return list(dict.fromkeys([*wholes, *source.splits, *held_out]))
 
     def find_split(self, name: str, known: list[str]) -> str:
         found = match_name(name, known) or match_name(name.lower().replace("validation", "dev"), known)

@@ -1,1 +1,51 @@
-"""A study's results as tables, claims and figures, in every output format."""
+"""Write the report in every format. Each file is replaced whole, so it can be read while the study runs."""
+
+import base64
+import re
+from pathlib import Path
+
+from filelock import FileLock
+
+from gptcli.results import CellScore
+from gptcli.studies.plan import Plan
+from gptcli.studies.report.document import Report, build_report
+from gptcli.studies.report.figures import draw, draw_findings
+from gptcli.system.files import replacing, write_json, write_text
+from gptcli.system.templates import render
+from gptcli.tables import write_table
+
+FINDINGS_FILE = "findings.png"
+_BY_METRIC = ("metrics", "interval", "part_intervals", "metric_examples", "baseline", "bag_of_words")
+_CSV_FIELDS = [name for name in CellScore.model_fields if name not in _BY_METRIC]
+
+
+def figure_file(study: str) -> str:
+    return re.sub(r"[^A-Za-z0-9-]", "-", study) + ".png"
+
+
+def write_report(plan: Plan, since: float) -> Report:
+    with FileLock(plan.out / ".report.lock"):  # so that no worker replaces a newer report with an older one
+        report = build_report(plan, since)
+        images = {figure_file(section.name): draw(section.scores) for section in report.sections}
+        images[FINDINGS_FILE] = draw_findings(report.result.claims)
+        figures = {}
+        for name, image in images.items():
+            if image:
+                figures[name] = base64.b64encode(image).decode()
+                with replacing(plan.out / name) as scratch:
+                    scratch.write_bytes(image)
+        for page in ("report.md", "report.tex", "report.html"):
+            write_text(plan.out / page, render(page, report=report, figures=figures, file_of=figure_file))
+        write_json(plan.out / "report.json", report.result.as_json())
+        _write_csv(plan.out / "report.csv", report.result.cells)
+    return report
+
+
+def _write_csv(path: Path, scores: list[CellScore]) -> None:
+    place = _CSV_FIELDS.index("status") + 1
+    with write_table(path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:]]) as write:
+        for score in scores:
+            for metric, value in (score.metrics or {"": None}).items():
+                fields = dict(score) | {"examples": score.metric_examples.get(metric, score.examples)}
+                facts = [fields[name] for name in _CSV_FIELDS]
+                write([*facts[:place], metric, value, score.baseline.get(metric), *facts[place:]])

@@ -71,9 +71,9 @@ def judge(
 def unnamed_differences(better: Cell, worse: Cell) -> str | None:
     """Say how the starting weights of two variants differ, beyond what the variants themselves name."""
     variants = (better.variant, worse.variant)
-    if better.weights is worse.weights or better.variant.model != worse.variant.model:
+    if better.start is worse.start or better.variant.model != worse.variant.model:
         return None
-    one, other = better.weights.provenance, worse.weights.provenance
+    one, other = better.start.provenance, worse.start.provenance
     if one is None or other is None:
         return "the two sides were not pretrained on the same text for as long"
     named = {key for variant in variants for key in variant.pretraining}

@@ -1,7 +1,6 @@
 """The report, in no particular file format."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.finetune import splits_for
@@ -9,12 +8,13 @@ from gptcli.model import GptcliConfig
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.runs.record import read_run
 from gptcli.studies.budget import unlikely
+from gptcli.studies.estimate import as_time
 from gptcli.studies.plan import Cell, Plan
 from gptcli.studies.recipe import Claim
 from gptcli.studies.report.claims import judge, unnamed_differences
 from gptcli.studies.report.scores import scores_of
-from gptcli.studies.report.tables import Grid, StudyScores, claims_grid
-from gptcli.studies.weights import Weights
+from gptcli.studies.report.tables import StudyScores, TextTable, claims_table
+from gptcli.studies.starts import StartingModel
 
 _PAPER = "The paper's model has 12 layers of width 768, and was pretrained on BooksCorpus for 100 epochs."
 
@@ -31,7 +31,7 @@ class Section:
         return self.scores.study.name
 
     @property
-    def grid(self) -> Grid:
+    def table(self) -> TextTable:
         return self.scores.wide()
 
 
@@ -46,8 +46,8 @@ class Report:
     result: AblateResult
 
     @property
-    def findings(self) -> Grid | None:
-        return claims_grid(self.result.claims) if self.result.claims else None
+    def findings(self) -> TextTable | None:
+        return claims_table(self.result.claims) if self.result.claims else None
 
 
 def build_report(plan: Plan, since: float) -> Report:
@@ -90,9 +90,9 @@ def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
 
 def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
     caveats = [f'"{claim.claim}" has no verdict: {claim.reason}.' for claim in claims if claim.reason]
-    if plan.fit:
+    if plan.choice:
         proved_wrong = tuple(unlikely(claim.claim) for claim in claims if claim.is_decided)
-        caveats += [forecast for forecast in plan.fit.unanswered if not forecast.startswith(proved_wrong)]
+        caveats += [forecast for forecast in plan.choice.unanswered if not forecast.startswith(proved_wrong)]
     if any(claim.paper_difference is not None for claim in claims) and _subsets(plan.cells()):
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
     if any(claim.seeds == 1 for claim in claims):
@@ -112,15 +112,15 @@ def _in_context(found: ClaimResult, claim: Claim, cells: list[Cell]) -> ClaimRes
 
 def _title(plan: Plan, cells: list[Cell]) -> str:
     studies = [study.description.partition(":")[0] or study.name for study, _ in plan.studies]
-    weights = [cell.weights for cell in cells if not cell.weights.lack]
-    models = dict.fromkeys(w.given.name if w.given else f"a new {_kind(w.config)}" for w in weights)
+    starts = [cell.start for cell in cells if not cell.start.why_unavailable]
+    models = dict.fromkeys(one.given.name if one.given else f"a new {_kind(one.config)}" for one in starts)
     tasks = dict.fromkeys(cell.task.data.task.display_name for cell in cells)
     on_tasks = ", ".join(tasks) if len(tasks) <= 4 else f"{len(tasks)} tasks"
     return f"{', '.join(dict.fromkeys(studies))}: {' and '.join(models) or 'no model'} on {on_tasks}"
 
 
 def _method(plan: Plan, cells: list[Cell]) -> list[str]:
-    models = list(dict.fromkeys(_describe(cell.weights) for cell in cells if not cell.weights.lack))
+    models = list(dict.fromkeys(_describe(cell.start) for cell in cells if not cell.start.why_unavailable))
     method = [f"Model: {model}." for model in models] + [_PAPER]
     changed = plan.scale.settings | plan.overrides
     if listed := [f"{key}={value}" for key, value in changed.items() if key in type(cells[0].settings).model_fields]:
@@ -130,15 +130,13 @@ def _method(plan: Plan, cells: list[Cell]) -> list[str]:
         "seeds, and ± the standard deviation over those seeds. Each model is pretrained once. A column names its "
         "metric, its split and the examples scored; the paper's are single runs on test sets."
     )
-    folders = {
-        work.folder for cell in cells for work in (cell.work, cell.weights.pretraining) if work and work.result()
-    }
+    folders = {work.folder for cell in cells for work in (cell.work, cell.start.pretraining) if work and work.result()}
     if runs := [run for folder in sorted(folders) if (run := read_run(folder))]:
         machines = dict.fromkeys(f"{run.hardware.get('name')} in {run.hardware.get('precision')}" for run in runs)
         versions = dict.fromkeys(f"gptcli {r.versions.get('gptcli')} and torch {r.versions.get('torch')}" for r in runs)
         method.append(f"Run on {'; '.join(machines)}, with {'; '.join(versions)}.")
         if seconds := sum(run.training_seconds or 0 for run in runs):
-            method.append(f"Training took {timedelta(seconds=round(seconds))} in all, without set-up and scoring.")
+            method.append(f"Training took {as_time(seconds)} in all, without set-up and scoring.")
     return method
 
 
@@ -146,15 +144,16 @@ def _kind(config: GptcliConfig) -> str:
     return f"Transformer of {config.shape_in_words}" if config.backbone == "transformer" else config.shape_in_words
 
 
-def _describe(weights: Weights) -> str:
-    config, source = weights.config, weights.pretraining
+def _describe(start: StartingModel) -> str:
+    config, source = start.config, start.pretraining
     tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
     rate = source.plan.settings.finetune_lr if source else config.finetune_lr
     parts = [_kind(config), f"context {config.n_positions}"]
-    parts += [f"pretrained on {tokens:,} tokens"] * bool(tokens) + [f"default fine-tuning rate {rate or 0:g}"] * bool(
-        rate
-    )
-    return (f"{weights.given.name}, a " if weights.given else "") + ", ".join(parts)
+    if tokens:
+        parts.append(f"pretrained on {tokens:,} tokens")
+    if rate:
+        parts.append(f"default fine-tuning rate {rate:g}")
+    return (f"{start.given.name}, a " if start.given else "") + ", ".join(parts)
 
 
 def _troubles(cells: list[Cell], by_cell: list[list[CellScore]]) -> list[str]:

@@ -13,7 +13,7 @@ _COPIED = CellScore.model_fields.keys() & Score.model_fields.keys() - {"task"}
 
 
 def scores_of(cell: Cell, since: float) -> list[CellScore]:
-    work, source = cell.work, cell.weights.pretraining
+    work, source = cell.work, cell.start.pretraining
     known = {"study": cell.study.name, "variant": cell.variant.name, "task": cell.task.data.task.name}
     facts = known | {"seed": cell.seed, "step": cell.step, "status": "pending"}
     if work:
@@ -28,8 +28,8 @@ def scores_of(cell: Cell, since: float) -> list[CellScore]:
         return [
             CellScore.model_validate(facts | {key: score[key] for key in _COPIED & score.keys()}) for score in found
         ]
-    if cell.weights.lack:
-        facts |= {"status": "unavailable", "reason": cell.weights.lack}
+    if cell.start.why_unavailable:
+        facts |= {"status": "unavailable", "reason": cell.start.why_unavailable}
     elif reason := work.failure(since) if work else source and source.failure(since):
         facts |= {"status": "failed", "reason": reason if work else f"Its pretraining failed. {reason}"}
     return [CellScore.model_validate(facts | {"split": split}) for split in cell.splits]
@@ -43,7 +43,7 @@ class Summary:
     values: list[float]
     statuses: frozenset[str]
     predicts_one_class: bool = False
-    reach: tuple[float, float] | None = None  # below and above the score, of its interval over the scored examples
+    margins: tuple[float, float] | None = None  # below and above the score, of its interval over the scored examples
 
     @classmethod
     def of(cls, scores: list[CellScore], metric: str) -> "Summary":
@@ -65,21 +65,24 @@ class Summary:
     @property
     def interval(self) -> tuple[float, float] | None:
         """Add the chance in the seed to that in the scored examples."""
-        if self.reach is None:
+        if self.margins is None:
             return None
-        seeds, (below, above) = len(self.values), self.reach
+        seeds, (below, above) = len(self.values), self.margins
         of_seed = [((self.spread or 0) ** 2 / seeds, max(seeds - 1, 1))]
         low, high = (welch_margin([((side / 1.96) ** 2, 10**6), *of_seed]) for side in (below, above))
         metric = find_metric(self.metric)
         return max(self.mean - low, metric.lowest), min(self.mean + high, metric.highest)
 
     def text(self) -> str:
+        mark = "†" if self.predicts_one_class else ""
         if not self.values:
-            worst = next((status for status in ("failed", "unavailable", "pending") if status in self.statuses), None)
-            return (worst or "undefined") + "†" * self.predicts_one_class
-        text = format_metric(self.metric, self.mean) + "†" * self.predicts_one_class
-        details = [format_interval(self.metric, self.interval)] * bool(self.interval)
-        details += [f"± {format_metric(self.metric, self.spread)} over {len(self.values)} seeds"] * (
-            len(self.values) > 1
-        )
-        return "\n".join([text, *details, *["some failed"] * ("failed" in self.statuses)])
+            worst = [status for status in ("failed", "unavailable", "pending") if status in self.statuses]
+            return (worst[0] if worst else "undefined") + mark
+        lines = [format_metric(self.metric, self.mean) + mark]
+        if self.interval:
+            lines.append(format_interval(self.metric, self.interval))
+        if self.spread is not None:
+            lines.append(f"± {format_metric(self.metric, self.spread)} over {len(self.values)} seeds")
+        if "failed" in self.statuses:
+            lines.append("some failed")
+        return "\n".join(lines)

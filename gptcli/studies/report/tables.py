@@ -11,7 +11,7 @@ from gptcli.studies.report.scores import Summary
 
 
 @dataclass(frozen=True)
-class Grid:
+class TextTable:
     header: list[str]  # a line break parts a column's name from its details
     rows: list[list[str]]
     left: int = 1  # columns of words; the rest are numbers
@@ -37,7 +37,7 @@ class Column:
     def details(self) -> str:
         counts = (score.metric_examples.get(self.metric) if self.part else score.examples for score in self.scores)
         sizes = sorted(set(filter(None, counts)))
-        where = ", ".join([self.split, *["/".join(f"{size:,}" for size in sizes)] * bool(sizes)])
+        where = f"{self.split}, {'/'.join(f'{size:,}' for size in sizes)}" if sizes else self.split
         return f"{METRICS[self.task.metrics[0]].title}\n{where}"
 
     @property
@@ -69,8 +69,9 @@ class StudyScores:
             own = [score for score in self.scores if score.task == task.name]
             for split in dict.fromkeys(score.split for score in own):
                 shows_parts = not (self.study.average or self.study.figure) and split in ("dev", "test")
+                parts = task.parts if shows_parts else []
                 scores = [score for score in own if score.split == split]
-                columns += [Column(task, split, part, scores) for part in [*task.parts * shows_parts, None]]
+                columns += [Column(task, split, part, scores) for part in [*parts, None]]
         return columns
 
     def lines(self) -> list[tuple[str, Variant, int | None]]:
@@ -85,7 +86,7 @@ class StudyScores:
     def baseline_name(self) -> str:
         return "Chance" if self.study.zero_shot else "Majority class"
 
-    def wide(self) -> Grid:
+    def wide(self) -> TextTable:
         """Variants down and tasks across, as in the paper."""
         columns, rows, muted = self.columns(), list[list[str]](), set[int]()
         has_average = self.has_average
@@ -94,7 +95,7 @@ class StudyScores:
             if any(value is not None for value in values):
                 cells = [format_metric(column.metric, value) for column, value in zip(columns, values, strict=True)]
                 muted.add(len(rows))
-                rows.append([title, *[format_metric("", average)] * has_average, *cells])
+                rows.append([title, format_metric("", average), *cells] if has_average else [title, *cells])
 
         for title, variant, step in self.lines():
             cells = [column.summary(variant, step).text() for column in columns]
@@ -102,10 +103,11 @@ class StudyScores:
             reference("in the paper (test)", [column.paper(variant) for column in columns], self.paper_average(variant))
         average = mean_of_all([column.baseline for column in self.averaged_columns()])
         reference(self.baseline_name, [column.baseline for column in columns], average)
-        header = ["", *["Average"] * has_average, *(f"{column.title}\n{column.details}" for column in columns)]
-        return Grid(header, rows, muted=muted)
+        header = ["", "Average"] if has_average else [""]
+        header += [f"{column.title}\n{column.details}" for column in columns]
+        return TextTable(header, rows, muted=muted)
 
-    def narrow(self) -> Grid:
+    def narrow(self) -> TextTable:
         """One score to a line, for a terminal."""
         columns, rows = self.columns(), []
         for column in columns:
@@ -120,7 +122,9 @@ class StudyScores:
             for number, (title, variant, step) in enumerate(self.lines()):
                 paper = format_metric("", self.paper_average(variant))
                 rows.append(["" if number else "Average", title, _on_one_line(self.average(variant, step)), paper, ""])
-        return Grid(["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2)
+        return TextTable(
+            ["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2
+        )
 
     def averaged_columns(self) -> list[Column]:
         """Return each task's first split, which is the one that claims use too."""
@@ -144,10 +148,10 @@ class StudyScores:
         for column, score in own:
             by_seed.setdefault(score.seed, []).append(score.metrics.get(column.metric))
         values = [mean for found in by_seed.values() if (mean := mean_of_all(found)) is not None]
-        reaches = [found for column in self.averaged_columns() if (found := column.summary(variant, step).reach)]
-        below, above = (math.hypot(*side) / len(self.tasks) for side in zip(*reaches or [(0, 0)], strict=True))
-        reach = (below, above) if len(reaches) == len(self.tasks) else None
-        return Summary("", values, frozenset(score.status for _, score in own), reach=reach)
+        each = [found for column in self.averaged_columns() if (found := column.summary(variant, step).margins)]
+        below, above = (math.hypot(*side) / len(self.tasks) for side in zip(*each or [(0, 0)], strict=True))
+        margins = (below, above) if len(each) == len(self.tasks) else None
+        return Summary("", values, frozenset(score.status for _, score in own), margins=margins)
 
 
 def _on_one_line(summary: Summary) -> str:
@@ -165,7 +169,7 @@ def claim_in_words(claim: ClaimResult) -> str:
     return claim.claim if metric.is_fraction else f"{claim.claim} (fall in {metric.title})"
 
 
-def claims_grid(claims: list[ClaimResult]) -> Grid:
+def claims_table(claims: list[ClaimResult]) -> TextTable:
     def signed(claim: ClaimResult, value: float | None) -> str:
         text = format_metric(claim.metric, value)
         return text if text.startswith("-") else f"+{text}"
@@ -181,4 +185,4 @@ def claims_grid(claims: list[ClaimResult]) -> Grid:
         ]
         for claim in claims
     ]
-    return Grid(["Claim", "Verdict", "Paper", "Ours", "95% interval", "Tasks × seeds"], rows, left=2)
+    return TextTable(["Claim", "Verdict", "Paper", "Ours", "95% interval", "Tasks × seeds"], rows, left=2)

@@ -18,12 +18,12 @@ _BY_STEPS = {"epochs": None, "minutes": None, "fit_to_minutes": False}
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Exactly one of `given`, `pretraining` and `lack` is set."""
+class StartingModel:
+    """Exactly one of `given`, `pretraining` and `why_unavailable` is set."""
 
     given: StoredModel | None = None
     pretraining: Pretraining | None = None
-    lack: str | None = None
+    why_unavailable: str | None = None
 
     @property
     def folder(self) -> Path | None:
@@ -64,7 +64,7 @@ class Weights:
         )
 
 
-class WeightSources:
+class ModelSources:
     """`overrides` are the command line's pretraining settings. An empty corpus, unlike None, is the built-in text."""
 
     def __init__(
@@ -73,12 +73,12 @@ class WeightSources:
         self.out, self.scale, self.model, self.corpus, self.overrides = out, scale, model, corpus, overrides
         self.pretrainings: dict[Path, Pretraining] = {}
         self.find_model = cache(find_finished_model)
-        self._found: dict[str, Weights] = {}
+        self._found: dict[str, StartingModel] = {}
         # A pretraining run of our own knows its text and its budget, so others can be made to match it.
         is_own = model and model.run and model.run.command == "pretrain" and not model.run.inputs.model
         self._record = model.run if model and is_own else None
 
-    def weights(self, variant: Variant, *, snapshots: bool = False) -> Weights:
+    def start_of(self, variant: Variant, *, snapshots: bool = False) -> StartingModel:
         key = repr((sorted(variant.pretraining.items()), variant.model, variant.corpus, snapshots))
         if key not in self._found:
             self._found[key] = self._sources_of(variant)._find(variant.pretraining, snapshots)
@@ -88,12 +88,12 @@ class WeightSources:
             )
         return self._found[key]
 
-    def _sources_of(self, variant: Variant) -> "WeightSources":
+    def _sources_of(self, variant: Variant) -> "ModelSources":
         """A variant with a corpus of its own is pretrained on that. One with a model starts from that."""
         if not variant.model and not variant.corpus:
             return self
         model = self.find_model(variant.model) if variant.model else None
-        own = WeightSources(self.out, self.scale, model, variant.corpus or self.corpus, self.overrides)
+        own = ModelSources(self.out, self.scale, model, variant.corpus or self.corpus, self.overrides)
         own.pretrainings, own.find_model = self.pretrainings, self.find_model
         return own
 
@@ -102,16 +102,18 @@ class WeightSources:
         """Tell whether the given model's own run supplies the pretraining settings, in place of the preset."""
         return self._record is not None
 
-    def _find(self, changes: dict[str, Any], snapshots: bool) -> Weights:
+    def _find(self, changes: dict[str, Any], snapshots: bool) -> StartingModel:
         model = self.model
         if model and not changes and (not snapshots or snapshots_in(model.folder)):
             if model.config.backbone == "lstm":
                 raise UsageError(f"{model.name} is an LSTM. A study starts from a Transformer, and makes its own LSTM.")
-            return Weights(given=model)
+            return StartingModel(given=model)
         corpus = self.corpus if self.corpus is not None or not self._record else self._record.inputs.corpus
         need = _name_of_need(changes)
         if corpus is None:
-            return Weights(lack=f"needs {need}, which {model and model.name} cannot give: add --corpus")
+            return StartingModel(
+                why_unavailable=f"needs {need}, which {model and model.name} cannot give: add --corpus"
+            )
         settings = merge_layers(self._like_the_model(), changes, self.overrides, {"save_weights": True})
         if settings.get("minutes"):
             raise UsageError("A study gives its models equal token budgets, so their length is in steps, not minutes.")
@@ -123,15 +125,19 @@ class WeightSources:
         except UsageError:
             if self.corpus is not None or any(Path(source).exists() for source in corpus) or not corpus:
                 raise
-            return Weights(lack=f"needs {need}, and the corpus {corpus[0]} is no longer there: add --corpus")
+            return StartingModel(
+                why_unavailable=f"needs {need}, and the corpus {corpus[0]} is no longer there: add --corpus"
+            )
         if self._record and self.corpus is None and plan.corpus.fingerprint != self._record.fingerprints["corpus"]:
-            return Weights(lack=f"needs {need}, and the corpus of {model and model.name} has changed: add --corpus")
+            return StartingModel(
+                why_unavailable=f"needs {need}, and the corpus of {model and model.name} has changed: add --corpus"
+            )
         if plan.settings.fit_to_minutes:
             raise UsageError(
                 "A study cannot size its own model. Pretrain with --preset auto, and give that as --model."
             )
         work = Pretraining(self.out, plan)
-        return Weights(pretraining=self.pretrainings.setdefault(work.folder, work))
+        return StartingModel(pretraining=self.pretrainings.setdefault(work.folder, work))
 
     def _like_the_model(self) -> dict[str, Any]:
         if self._record:
