@@ -5,7 +5,6 @@ import math
 import re
 import unicodedata
 from datetime import datetime, time
-from typing import Any
 
 MAX_FIELD_CHARACTERS = 10_000_000
 TOO_LONG = f"is longer than the limit of {MAX_FIELD_CHARACTERS:,} characters"
@@ -69,23 +68,3 @@ class ClassName(str):
     """A label that its file stores as a number, with the names beside the table."""
 
     number: int
-
-
-def name_classes(cell: object, names: list[str]) -> object:
-    """Turn a class number, or a list of them, into names. A number without one, such as -1, is a missing label."""
-    if isinstance(cell, list):
-        return [name_classes(number, names) for number in cell]
-    if not isinstance(cell, int):
-        return cell
-    name = ClassName(names[cell] if 0 <= cell < len(names) else "")
-    name.number = cell
-    return name
-
-
-def class_names(feature: Any) -> list[str]:
-    """Return the names in a column's description, as the `datasets` library writes it."""
-    if isinstance(feature, list) and feature:
-        return class_names(feature[0])
-    if not isinstance(feature, dict):
-        return []
-    return feature.get("names", []) if feature.get("_type") == "ClassLabel" else class_names(feature.get("feature"))

@@ -10,8 +10,7 @@ from pathlib import Path
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
-from gptcli.tables.grid import SAMPLE_ROWS, grid_table, numbered_columns, sample_rows
-from gptcli.tables.header import GridRow, find_header
+from gptcli.tables.header import SAMPLE_ROWS, GridRow, find_header, grid_table, numbered_columns, sample_rows
 from gptcli.tables.table import Table
 from gptcli.tables.text import open_text
 from gptcli.tables.tsv import split_tsv

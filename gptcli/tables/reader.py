@@ -9,13 +9,11 @@ from typing import Any, Literal
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.delimited import open_delimited
-from gptcli.tables.folders import TABLE_SUFFIXES, open_class_folders
-from gptcli.tables.in_memory import open_in_memory
 from gptcli.tables.json_objects import open_json
-from gptcli.tables.labelled_lines import label_pattern, open_labelled_lines
-from gptcli.tables.parquet import open_parquet
+from gptcli.tables.labelled_texts import label_pattern, open_class_folders, open_labelled_lines
 from gptcli.tables.table import Table
-from gptcli.tables.text import content_suffix, detect_encoding, open_text
+from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
+from gptcli.tables.typed import open_in_memory, open_parquet
 from gptcli.tables.xlsx import open_xlsx
 
 Rows = str | Path | Iterable[Any]  # a file, a folder of classes, a list, a DataFrame or a Dataset

@@ -17,6 +17,7 @@ import chardet
 from gptcli.errors import UsageError
 from gptcli.system.files import refuse_lfs_pointer
 
+TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
 _HEAD_BYTES = 65_536
 # Unicode, and the code pages that Windows saves in. Among all that chardet knows, a lone ’ passes for MacRoman.
 _CANDIDATES = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -9,8 +9,7 @@ from typing import Any
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import fold
-from gptcli.tables.grid import grid_table, numbered_columns, sample_rows
-from gptcli.tables.header import GridRow
+from gptcli.tables.header import GridRow, grid_table, numbered_columns, sample_rows
 from gptcli.tables.table import Table
 
 

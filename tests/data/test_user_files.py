@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptcli.data.own.examples import read_examples, spell_label
-from gptcli.data.own.hold_out import hold_out
+from gptcli.data.own.task import hold_out
 from gptcli.data.tasks.examples import Example, Layout
 from gptcli.errors import UsageError
 from gptcli.tables import open_table

@@ -20,8 +20,7 @@ from gptcli.system import hub, progress
 from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, refuse_lfs_pointer
 from gptcli.tables import cell_text, fold, open_table, write_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
-from gptcli.tables.folders import TABLE_SUFFIXES
-from gptcli.tables.text import content_suffix, detect_encoding, open_text
+from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
 
 log = logging.getLogger(__name__)
 
