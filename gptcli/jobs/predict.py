@@ -9,7 +9,7 @@ from typing import Any
 
 from gptcli.data.own.answers import spell_answer
 from gptcli.data.own.examples import read_examples, spell_label
-from gptcli.data.own.fitting import fit_table, open_for
+from gptcli.data.own.new_files import match_columns, open_for
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.errors import UsageError
 from gptcli.jobs.outputs import check_may_write_predictions
@@ -55,7 +55,7 @@ class LoadedModel:
         original = open_for(self._task, file, flags)
         if out is not None:
             check_may_write_predictions(Path(out), "--out", [original.path], overwrite)
-        table, layout = fit_table(self._task, original, flags)
+        table, layout = match_columns(self._task, original, flags)
         if probabilities and layout.regression:
             raise UsageError("A model that predicts a number has no --probabilities.")
         total, names = _survey(table, layout)  # so that a bad last row is found before the work

@@ -55,7 +55,7 @@ def excerpt(text: str) -> str:
 
 
 def number_readings(text: str) -> dict[str, float]:
-    """Return the value of a text under each decimal mark that fits it: "1,234" is {".": 1234.0, ",": 1.234}."""
+    """Return the value of a text under each decimal mark that it may have: "1,234" is {".": 1234.0, ",": 1.234}."""
     text = text.translate(_PLAIN_FORMS).strip()
     return {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(",", "."))

@@ -10,7 +10,7 @@ from pathlib import Path
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
-from gptcli.tables.header import SAMPLE_ROWS, GridRow, find_header, grid_table, numbered_columns, sample_rows
+from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, numbered_columns, sample_rows, table_of_rows
 from gptcli.tables.table import Table
 from gptcli.tables.text import open_text
 from gptcli.tables.tsv import split_tsv
@@ -46,10 +46,10 @@ def open_delimited(
         separators = list(_SEPARATORS)
     notes: list[str] = []
 
-    def split(separator: str, width: int | None) -> Iterator[GridRow]:
+    def split(separator: str, width: int | None) -> Iterator[RawRow]:
         lines = _read_lines(path, reading.encoding, skip_first=bool(declared))
         if separator == " ":  # a label, and then the text with all its spaces
-            return (GridRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
+            return (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
         if separator not in (",", ";", "|"):
             return split_tsv(path, lines, separator, width, quotes_are_text, notes)
         spaces_before_quotes = re.search(re.escape(separator) + r' +"(?!")', start)
@@ -57,15 +57,15 @@ def open_delimited(
 
     samples = {separator: _sample(split(separator, None), reading.no_header) for separator in separators}
     if reading.no_header:
-        separator = max(separators, key=lambda separator: _fitness_without_header(samples[separator], separator))
+        separator = max(separators, key=lambda separator: _rank_without_header(samples[separator], separator))
     else:
-        separator = max(separators, key=lambda separator: _fitness(samples[separator], header, expect))
+        separator = max(separators, key=lambda separator: _rank(samples[separator], header, expect))
     sample = samples[separator]
     if not sample and (broken := next((row for row in split(separator, None) if row.fault), None)):
         raise UsageError(f"{path}, line {broken.line}: {broken.fault}")
     header = _numbered_columns(sample) if reading.no_header else header
     width = len(header) if header else sample[find_header(sample, expect)].extent if sample else 0
-    table = grid_table(path, lambda: split(separator, width), sample, header, expect, separator)
+    table = table_of_rows(path, lambda: split(separator, width), sample, header, expect, separator)
     notes[:] = table.notes
     table.notes = notes
     table.decimal_comma_likely = separator == ";"
@@ -80,7 +80,7 @@ def _read_lines(path: Path, encoding: str | None, skip_first: bool) -> Iterator[
             yield "\n" if skip_first and number == 1 else line
 
 
-def _split_csv(lines: Iterator[str], separator: str, skip_spaces: bool) -> Iterator[GridRow]:
+def _split_csv(lines: Iterator[str], separator: str, skip_spaces: bool) -> Iterator[RawRow]:
     """A quote that never closes spoils only its own line: those that it swallowed are read again."""
     taken: list[str] = []
     again: deque[str] = deque()
@@ -94,33 +94,33 @@ def _split_csv(lines: Iterator[str], separator: str, skip_spaces: bool) -> Itera
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=skip_spaces, strict=True):
-                yield GridRow(number, cells)
+                yield RawRow(number, cells)
                 number += len(taken)
                 taken.clear()
             return
         except csv.Error as error:
             is_too_long = "limit" in str(error)
-            yield GridRow(number, [], f"a field {TOO_LONG}. Close its quote." if is_too_long else _OPEN_QUOTE)
+            yield RawRow(number, [], f"a field {TOO_LONG}. Close its quote." if is_too_long else _OPEN_QUOTE)
             again.extendleft(reversed(taken[1:]))
             number += 1
             taken.clear()
 
 
-def _sample(rows: Iterator[GridRow], no_header: bool) -> list[GridRow]:
+def _sample(rows: Iterator[RawRow], no_header: bool) -> list[RawRow]:
     """Return the first rows, up to any fault: a wrong separator causes faults, and a real one is met again later."""
     if no_header:  # even the first row may be a bad one
         return sample_rows(islice(rows, 2 * SAMPLE_ROWS))
     return sample_rows(takewhile(lambda row: not row.fault, rows))
 
 
-def _numbered_columns(sample: list[GridRow]) -> list[str]:
+def _numbered_columns(sample: list[RawRow]) -> list[str]:
     """A row with more fields than most has a separator in its text, and adds no column."""
     lengths = Counter(len(row.cells) for row in sample)
     usual = max(lengths, key=lambda length: (lengths[length], -length), default=0)
     return numbered_columns([row for row in sample if len(row.cells) <= usual])
 
 
-def _fitness_without_header(sample: list[GridRow], separator: str) -> tuple[float, ...]:
+def _rank_without_header(sample: list[RawRow], separator: str) -> tuple[float, ...]:
     """Rank a separator: it splits the rows alike, and is no punctuation, which a space would follow."""
     if not sample:
         return ()
@@ -131,7 +131,7 @@ def _fitness_without_header(sample: list[GridRow], separator: str) -> tuple[floa
     return splits, alike, splits and separator == "\t", not is_punctuation, width
 
 
-def _fitness(sample: list[GridRow], header: Sequence[str] | None, expect: Sequence[str]) -> tuple[float, ...]:
+def _rank(sample: list[RawRow], header: Sequence[str] | None, expect: Sequence[str]) -> tuple[float, ...]:
     """Rank a separator: it yields the expected names, splits the header, needs no title, and splits rows alike."""
     if not sample:
         return ()

@@ -16,7 +16,7 @@ _TEXT_NAMES = {"text", "sentence", "review", "comment", "question", "premise", "
 _USUAL_NAMES = _TEXT_NAMES | {"id", "index", "label", "class", "category", "sentiment", "score", "target", "answer"}
 
 
-class GridRow(NamedTuple):
+class RawRow(NamedTuple):
     """A row of a CSV file or a sheet, before its cells have names."""
 
     line: int
@@ -33,7 +33,7 @@ class GridRow(NamedTuple):
         return max((position for position, cell in enumerate(self.cells, 1) if not is_blank(cell)), default=0)
 
 
-def find_header(rows: Sequence[GridRow], expect: Sequence[str]) -> int:
+def find_header(rows: Sequence[RawRow], expect: Sequence[str]) -> int:
     """Return the position of the header among rows that are not blank: the first full row, below any title."""
     top = rows[: _MAX_TITLE_ROWS + 1]
     width = Counter(row.extent for row in reversed(rows)).most_common(1)[0][0]
@@ -50,7 +50,7 @@ def find_header(rows: Sequence[GridRow], expect: Sequence[str]) -> int:
     return 0
 
 
-def _is_title(row: GridRow, below: Sequence[GridRow], width: int) -> bool:
+def _is_title(row: RawRow, below: Sequence[RawRow], width: int) -> bool:
     """Match a title such as "Reviews, March": its shape sets it apart from the next row, which has usual names."""
     if not below or (len(row.filled) > 1 and _USUAL_NAMES.intersection(row.filled)):
         return False
@@ -63,28 +63,28 @@ def _is_title(row: GridRow, below: Sequence[GridRow], width: int) -> bool:
     return len(usual) == len(names) > 1 and (has_gap or len(names) != len(row.filled))
 
 
-def _is_remark(row: GridRow) -> bool:
+def _is_remark(row: RawRow) -> bool:
     """Match "# exported on Monday" and "Author:,Kim", but not the headers "#,text" and "Text:,Label:"."""
     first, last = row.filled[0], row.filled[-1]
     return (first.startswith("# ") and first.count(" ") > 1) or (first.endswith(":") and not last.endswith(":"))
 
 
-def sample_rows(rows: Iterator[GridRow]) -> list[GridRow]:
+def sample_rows(rows: Iterator[RawRow]) -> list[RawRow]:
     """Return the first rows that are not blank."""
     return list(islice((row for row in rows if row.extent), SAMPLE_ROWS))
 
 
-def numbered_columns(sample: list[GridRow]) -> list[str]:
+def numbered_columns(sample: list[RawRow]) -> list[str]:
     """Return the names of a table without a header, which is as wide as most of its rows."""
     extents = Counter(row.extent for row in sample)
     width = max((extent for extent, count in extents.items() if 4 * count >= max(extents.values())), default=0)
     return [str(number) for number in range(1, width + 1)]
 
 
-def grid_table(
+def table_of_rows(
     path: Path,
-    read: Callable[[], Iterator[GridRow]],
-    sample: list[GridRow],
+    read: Callable[[], Iterator[RawRow]],
+    sample: list[RawRow],
     header: Sequence[str] | None,
     expect: Sequence[str],
     separator: str | None = None,
@@ -118,7 +118,7 @@ def grid_table(
             if line <= header_line:
                 continue
             if len(cells) != width or len(names) != width:
-                fault = fault or _misfit(cells, names, separator)
+                fault = fault or _width_fault(cells, names, separator)
                 cells = [cells[position] if position < len(cells) else None for position in names]
             if may_repeat_header and cells[-1] == columns[-1] and list(cells) == columns:
                 fault = f"the header appears again. Remove that {unit}."
@@ -127,7 +127,7 @@ def grid_table(
     return Table(path, columns, rows, notes, unit, has_header_row=not header, title=title)
 
 
-def _name_columns(header: GridRow, below: list[GridRow]) -> dict[int, str]:
+def _name_columns(header: RawRow, below: list[RawRow]) -> dict[int, str]:
     """Return the names by position. A column without a name is numbered, or left out if it is empty too."""
     names = {}
     for position, cell in enumerate(header.cells):
@@ -141,7 +141,7 @@ def _name_columns(header: GridRow, below: list[GridRow]) -> dict[int, str]:
     return names or {0: "column 1"}
 
 
-def _misfit(cells: Sequence[object], names: dict[int, str], separator: str | None) -> str | None:
+def _width_fault(cells: Sequence[object], names: dict[int, str], separator: str | None) -> str | None:
     """Say why a row would lose a cell, or seems to lack one."""
     filled = [position for position, cell in enumerate(cells) if not is_blank(cell)]
     other_separator = f" If the separator is not {separator!r}, name it with --separator."

@@ -155,6 +155,6 @@ class Table:
         """Return the decimal marks of the column's values that can be read in only one way."""
         if column not in self._decimal_marks:
             texts = (cell for row in self.read() if isinstance(cell := row.cells.get(column), str))
-            fits = map(number_readings, texts)
-            self._decimal_marks[column] = {mark for readings in fits if len(readings) == 1 for mark in readings}
+            values = map(number_readings, texts)
+            self._decimal_marks[column] = {mark for readings in values if len(readings) == 1 for mark in readings}
         return self._decimal_marks[column]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
-from gptcli.tables.header import GridRow
+from gptcli.tables.header import RawRow
 
 _QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
 _WHOLLY_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
@@ -18,7 +18,7 @@ _WHOLLY_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 def split_tsv(
     path: Path, lines: Iterator[str], separator: str, width: int | None, quotes_are_text: bool, notes: list[str]
-) -> Iterator[GridRow]:
+) -> Iterator[RawRow]:
     """Yield the rows. `width` is the header's number of fields, or None while the header is being looked for."""
     ahead: deque[str] = deque()
     is_noted = False
@@ -47,7 +47,7 @@ def split_tsv(
             else:
                 is_valid = width is None or (len(quoted) >= full and not any(quoted[full:]))
             cells, extra_lines = (quoted, extra_lines) if is_valid else (list(map(_unquote, cells)), 0)
-        yield GridRow(number, cells)
+        yield RawRow(number, cells)
         for _ in range(extra_lines):
             ahead.popleft()
         number += 1 + extra_lines

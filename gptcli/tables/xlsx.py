@@ -9,7 +9,7 @@ from typing import Any
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import fold
-from gptcli.tables.header import GridRow, grid_table, numbered_columns, sample_rows
+from gptcli.tables.header import RawRow, numbered_columns, sample_rows, table_of_rows
 from gptcli.tables.table import Table
 
 
@@ -22,18 +22,18 @@ def open_xlsx(path: Path, reading: Reading, header: Sequence[str] | None, expect
         raise UsageError(f"{path} is empty. It needs a header row and a row for each example.")
     expected = set(map(fold, expect))
 
-    def fitness(name: str) -> tuple[int, bool]:
+    def rank(name: str) -> tuple[int, bool]:
         named = max(len(expected.intersection(row.filled)) for row in samples[name])
         return named, sum(len(row.filled) > 1 for row in samples[name]) > 2
 
-    name = max(samples, key=fitness)
+    name = max(samples, key=rank)
 
-    def read() -> Iterator[GridRow]:
+    def read() -> Iterator[RawRow]:
         with _open(path) as workbook:
             yield from _read_rows(path, workbook[name])
 
     header = numbered_columns(samples[name]) if reading.no_header else header
-    table = grid_table(path, read, samples[name], header, expect)
+    table = table_of_rows(path, read, samples[name], header, expect)
     if others := [other for other in samples if other != name]:
         table.note(f'{path}: read the sheet "{name}" and not {", ".join(others)}. To read another, save it on its own.')
     return table
@@ -55,7 +55,7 @@ def _open(path: Path, *, formula_results: bool = False) -> Iterator[Any]:
         raise UsageError(f"{path} cannot be read as an xlsx workbook: {error}. Save it as xlsx or CSV.") from error
 
 
-def _read_rows(path: Path, sheet: Any) -> Iterator[GridRow]:
+def _read_rows(path: Path, sheet: Any) -> Iterator[RawRow]:
     results = enumerate(_read_results(path, sheet.title), 1)  # Opened only if a formula turns up.
     for number, cells in enumerate(_iterate(sheet), 1):
         values = [cell.value for cell in cells]
@@ -66,7 +66,7 @@ def _read_rows(path: Path, sheet: Any) -> Iterator[GridRow]:
                 value if result.value is None and result.data_type == "n" else result.value
                 for value, result in zip(values, saved, strict=True)
             ]
-        yield GridRow(number, [value.replace("_x000D_", "\r") if isinstance(value, str) else value for value in values])
+        yield RawRow(number, [value.replace("_x000D_", "\r") if isinstance(value, str) else value for value in values])
 
 
 def _read_results(path: Path, name: str) -> Iterator[Any]:

@@ -13,7 +13,7 @@ import pytest
 
 from gptcli.data.corpus.sources import find_corpus
 from gptcli.data.own.examples import read_examples
-from gptcli.data.own.fitting import fit_table, open_for
+from gptcli.data.own.new_files import match_columns, open_for
 from gptcli.data.own.task import read_task
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.errors import UsageError
@@ -266,7 +266,7 @@ LINES = [f"{text},{mood}" for text, mood in ROWS]
 
 def to_predict(task, source, **given):
     flags = FileFlags(**given)
-    table, layout = fit_table(task, open_for(task, source, flags), flags)
+    table, layout = match_columns(task, open_for(task, source, flags), flags)
     return [example.texts[0] for _, example in read_examples(table, layout, labelled=False)]
 
 

@@ -54,23 +54,23 @@ def spell_answer(position: int, choices: Sequence[str], style: AnswerStyle | Non
 def infer_answer_style(
     table: Table, label_column: str, choice_columns: Sequence[str], preferred: AnswerStyle | None = None
 ) -> AnswerStyle:
-    """Return the one style that fits every row. `preferred`, the training file's, is taken whenever it fits."""
+    """Return the one style that explains every row. `preferred`, the training file's, is taken whenever it does."""
     styles = list(_STYLES)
     first_conflict: dict[tuple[AnswerStyle, AnswerStyle], tuple[Row, str]] = {}
     lowercase_lead = 0
 
     def try_styles(row: Row) -> tuple[Row, str, dict[AnswerStyle, int]]:
         label, choices = read_label(table, row, label_column), read_choices(table, row, choice_columns)
-        fits = {style: found for style in styles if (found := find_answer(label, choices, style)) is not None}
-        if not fits:
+        positions = {style: found for style in styles if (found := find_answer(label, choices, style)) is not None}
+        if not positions:
             ways = " or ".join(STYLE_NAMES[style] for style in styles if style != "key" or len(styles) == 1)
             cause = f"the label {excerpt(label)} names none of the row's {len(choices)} answers."
             raise table.bad(row, f"{cause} Write {ways}, the same way in every row.")
-        return row, label, fits
+        return row, label, positions
 
-    for row, label, fits in table.map(try_styles):
-        styles = list(fits)
-        for pair in ((one, other) for one in fits for other in fits if fits[one] != fits[other]):
+    for row, label, positions in table.map(try_styles):
+        styles = list(positions)
+        for pair in ((one, other) for one in positions for other in positions if positions[one] != positions[other]):
             first_conflict.setdefault(pair, (row, label))
         lowercase_lead += 1 if label.islower() else -1
     if "key" in styles:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gptcli.data.own.answers import with_nested_answers
 from gptcli.data.own.examples import read_examples
-from gptcli.data.own.fitting import fit_table, open_for, with_labels_as_spelt
 from gptcli.data.own.layouts import describe_layout, infer_layout
+from gptcli.data.own.new_files import match_columns, open_for, with_labels_as_spelt
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.data.tasks.recipe import LABEL_SET_METRICS, NUMBER_METRICS, Task
 from gptcli.data.tasks.splits import TaskData
@@ -44,7 +44,7 @@ def read_task_again(train: Path, dev: Path | None, layout: Layout) -> TaskData:
 
 def read_labelled(task: Task, source: Rows, flags: FileFlags) -> tuple[str, list[Example]]:
     """Return the name and the examples of a new file, for a model that is trained already."""
-    table, layout = fit_table(task, open_for(task, source, flags), flags)
+    table, layout = match_columns(task, open_for(task, source, flags), flags)
     return table.path.name, _examples(table, with_labels_as_spelt(task, table, layout))
 
 

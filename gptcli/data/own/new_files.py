@@ -1,4 +1,4 @@
-"""Fit a new table to a model that is already trained, for `predict` and `eval --file`."""
+"""Match a new table's columns to a model that is already trained, for `predict` and `eval --file`."""
 
 import logging
 from collections.abc import Iterator
@@ -46,13 +46,13 @@ def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
     return open_table(source, given.model_copy(update=kept), expect=expect)
 
 
-def fit_table(task: Task, table: Table, flags: FileFlags) -> tuple[Table, Layout]:
+def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, Layout]:
     """Return the layout by the flags, or else by the names that the model was trained with, or else by content."""
     table, layout = with_nested_answers(table), task.layout
     if layout is None:
-        fitting = [source for source in task.sources if all(map(table.has_column, source.columns.text_names))]
-        source = max(fitting or task.sources, key=lambda source: table.has_column(source.columns.label))
-        table, layout = _with_joined_columns(table, source) if fitting else table, _layout_of(task, source)
+        matching = [source for source in task.sources if all(map(table.has_column, source.columns.text_names))]
+        source = max(matching or task.sources, key=lambda source: table.has_column(source.columns.label))
+        table, layout = _with_joined_columns(table, source) if matching else table, _layout_of(task, source)
     changes: dict[str, object] = {}
     if flags.label_column:
         changes["label_column"] = table.column(flags.label_column[-1], "--label-column")
