@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gptcli.data.own.examples import spell_label
 from gptcli.data.tasks.examples import Layout
 from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.rows import spell_label
 from gptcli.data.tasks.splits import Split
 from gptcli.errors import UsageError
 from gptcli.scoring.predictions import Answer

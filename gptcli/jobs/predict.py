@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gptcli.data.own.answers import spell_answer
-from gptcli.data.own.examples import read_examples, spell_label
 from gptcli.data.own.new_files import match_columns, open_for
+from gptcli.data.tasks.answers import spell_answer
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
+from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.errors import UsageError
 from gptcli.jobs.outputs import check_may_write_predictions
 from gptcli.records import validate

@@ -40,6 +40,7 @@ class Table:
     unit: str = "line"  # what the file type calls the place of a row
     reading: Reading = field(default_factory=Reading)
     decimal_comma_likely: bool = False  # the file is saved as it is where the decimal mark is a comma
+    may_skip_rows: bool = True  # a recipe's data takes no --skip-bad-rows
     keeps_blank_rows: bool = False
     spells_out_rows: bool = False  # a blank row is an empty record, and not a gap in the layout
     has_header_row: bool = False  # its names come from a row that might have been data
@@ -72,8 +73,9 @@ class Table:
         if faults:
             others = ", ".join(str(row.item or row.line) for row, _ in faults[1:])
             more = " and maybe more" * (len(faults) > _MOST_LINES_NAMED)
-            also = f"Also bad: {self.unit} {others}{more}. " * bool(others)
-            raise UsageError(f"{faults[0][1]}\n{also}To leave such rows out, add --skip-bad-rows.")
+            also = f"Also bad: {self.unit} {others}{more}. " if others else ""
+            way_out = "To leave such rows out, add --skip-bad-rows." if self.may_skip_rows else ""
+            raise UsageError(f"{faults[0][1]}\n{also}{way_out}".strip())
 
     def bad(self, row: Row, cause: str) -> BadRow:
         return BadRow(f"{self.where(row)}: {cause}")

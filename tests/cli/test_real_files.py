@@ -12,10 +12,10 @@ import pyarrow as pa
 import pytest
 
 from gptcli.data.corpus.sources import find_corpus
-from gptcli.data.own.examples import read_examples
 from gptcli.data.own.new_files import match_columns, open_for
 from gptcli.data.own.task import read_task
 from gptcli.data.tasks.examples import FileFlags
+from gptcli.data.tasks.rows import read_examples
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables import json_objects, open_table

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptcli.data.own.examples import read_examples, spell_label
+from gptcli.data.own.new_files import with_answers_of
 from gptcli.data.own.task import hold_out
 from gptcli.data.tasks.examples import Example, Layout
+from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.errors import UsageError
 from gptcli.tables import open_table
 
@@ -25,7 +26,8 @@ CHOICE = Layout(
 def read(tmp_path):
     def run(content, layout, name="a.csv", **options):
         (tmp_path / name).write_bytes(content.encode())
-        return [example for _, example in read_examples(open_table(tmp_path / name), layout, **options)]
+        table = open_table(tmp_path / name)
+        return [example for _, example in read_examples(table, with_answers_of(table, layout), **options)]
 
     return run
 

@@ -2,16 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from statistics import fmean
 
-from gptcli.data.own.label_sets import BITS
 from gptcli.data.tasks.examples import Format, text_counts
-from gptcli.data.tasks.labels import label_key
+from gptcli.data.tasks.labels import BITS, label_key
 from gptcli.errors import UsageError
-from gptcli.tables import Table, cell_text, fold
+from gptcli.tables import Row, Table, cell_text, fold
 from gptcli.tables.cells import number_readings
 
 _SAMPLE_ROWS = 2_000
@@ -48,7 +47,7 @@ _TIME_WORDS = re.compile(
     r"|\b[A-Z]{2,3}[TC]\b|(?<=\d)(?:[TZ]|st|nd|rd|th)"
 )
 _CHOICE_NAME = re.compile(r"(?:(choice|option|opt|answer|ending|alternative|candidate) ?([a-z]|\d+))|([a-z])")
-CHOICE_LIST_NAMES = {"choices", "options", "answers", "endings", "alternatives", "candidates"}
+_CHOICE_LIST_NAMES = {"choices", "options", "answers", "endings", "alternatives", "candidates"}
 
 
 def words(name: str) -> list[str]:
@@ -158,7 +157,7 @@ def find_choice_columns(names: Sequence[str]) -> list[str]:
         length = next(length for length in range(len(run) + 1) if first + length not in run)
         if first <= 1 and length > 1:
             found.append([run[first + step] for step in range(length)])
-    found = found or [[name] for name in names if _plain(name.rpartition(".")[2]) in CHOICE_LIST_NAMES]
+    found = found or [[name] for name in names if _plain(name.rpartition(".")[2]) in _CHOICE_LIST_NAMES]
     return found[0] if len(found) == 1 else []
 
 
@@ -249,3 +248,19 @@ def format_of_pair(names: Sequence[str]) -> Format | None:
     if len(bodies) == 1 and _BODY_WORDS.intersection(words(bodies[0])):
         return "classification"
     return next((format for pair, format in _PAIRS.items() if set(pair) == set(map(_plain, names))), None)
+
+
+def with_nested_answers(table: Table) -> Table:
+    """Open up a column of objects that hold a question with its answers, as `question.stem` and `question.choices`."""
+    first = next((row.cells for row in table.read() if not row.fault), {})
+    nested = {name: cell for name, cell in first.items() if isinstance(cell, dict) and cell.keys() & _CHOICE_LIST_NAMES}
+    inner = {f"{name}.{key}": (name, key) for name, cell in nested.items() for key in cell}
+
+    def read() -> Iterator[Row]:
+        for row in table.read():
+            objects = {name: cell if isinstance(cell := row.cells.get(name), dict) else {} for name in nested}
+            opened = {column: objects[name].get(key) for column, (name, key) in inner.items()}
+            yield replace(row, cells=row.cells | opened)
+
+    columns = [*(name for name in table.columns if name not in nested), *inner]
+    return replace(table, columns=columns, read=read) if nested else table

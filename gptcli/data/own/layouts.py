@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from gptcli.data.own import column_roles, label_sets
-from gptcli.data.own.answers import STYLE_NAMES, infer_answer_style
 from gptcli.data.own.column_roles import LABEL_WORDS, SCORE_WORDS, Profile, ambiguity, is_text_name, words
+from gptcli.data.tasks.answers import STYLE_NAMES, infer_answer_style
 from gptcli.data.tasks.examples import FileFlags, Format, Layout, text_counts
 from gptcli.data.tasks.labels import MAX_CLASSES, count_labels, find_missing, label_key
 from gptcli.errors import UsageError

@@ -1,27 +1,25 @@
 """Match a new table's columns to a model that is already trained, for `predict` and `eval --file`."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from gptcli.data.own import column_roles
-from gptcli.data.own.answers import with_nested_answers
-from gptcli.data.tasks.examples import AnswerStyle, FileFlags, Layout, text_counts
+from gptcli.data.own.column_roles import with_nested_answers
+from gptcli.data.tasks.examples import FileFlags, Layout, text_counts
 from gptcli.data.tasks.labels import clean_text, count_labels, label_key
-from gptcli.data.tasks.recipe import Source, Task
+from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.rows import layout_of
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables import Row, Rows, Table, fold, open_table
+from gptcli.tables import Rows, Table, fold, open_table
 from gptcli.tables.cells import excerpt, number_readings
 from gptcli.tables.text import detect_encoding
 
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 100
 _WHOLE_LINES = "If each line is one text, add --no-header --separator tab."
-_STYLE_OF_FIRST_ANSWER: dict[str, AnswerStyle] = {"A": "letter", "0": "position-from-0", "1": "position-from-1"}
 
 
 def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
@@ -48,11 +46,12 @@ def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
 
 def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, Layout]:
     """Return the layout by the flags, or else by the names that the model was trained with, or else by content."""
-    table, layout = with_nested_answers(table), task.layout
+    table, layout, texts = with_nested_answers(table), task.layout, []
     if layout is None:
         matching = [source for source in task.sources if all(map(table.has_column, source.columns.text_names))]
         source = max(matching or task.sources, key=lambda source: table.has_column(source.columns.label))
-        table, layout = _with_joined_columns(table, source) if matching else table, _layout_of(task, source)
+        layout = layout_of(task, source)
+        texts = layout.text_columns if matching else []
     changes: dict[str, object] = {}
     if flags.label_column:
         changes["label_column"] = table.column(flags.label_column[-1], "--label-column")
@@ -60,13 +59,28 @@ def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, La
         changes["choice_columns"] = [table.column(name, "--choice-column") for name in flags.choice_columns]
         changes["choices_were_named"] = True
     layout = layout.model_copy(update=changes)
-    texts = [table.column(name, "--text-column") for name in flags.text_columns] or _find_texts(table, layout)
+    texts = [table.column(name, "--text-column") for name in flags.text_columns] or texts or _find_texts(table, layout)
     if not flags.text_columns:
         _check_texts_are_in_place(table, layout, texts)
     _check_first_row_is_header(table, texts, is_named=bool(flags.text_columns))
     if len(texts) not in text_counts(layout.format) and layout.format != "classification":
         raise UsageError(f"This model reads {len(layout.text_columns)} text(s). Give --text-column once for each.")
-    return table, layout.model_copy(update={"text_columns": texts})
+    return table, with_answers_of(table, layout.model_copy(update={"text_columns": texts}))
+
+
+def with_answers_of(table: Table, layout: Layout) -> Layout:
+    """Match the answers' columns by name. A file may have more or fewer of them than the training file."""
+    known = list(map(fold, layout.choice_columns))
+    if not known or (layout.choices_were_named and all(map(table.has_column, known))):
+        return layout
+    other_roles = set(map(fold, [*layout.text_columns, layout.label_column]))
+    found = column_roles.find_choice_columns([name for name in table.columns if fold(name) not in other_roles])
+    is_same_run = all(fold(name) == other for name, other in zip(found, known, strict=False))
+    if not found or (not is_same_run and any(map(table.has_column, known))):
+        return layout
+    if len(found) != len(known) or not is_same_run:
+        table.note(f"{table.path}: read the answers from {', '.join(found)}.")
+    return layout.model_copy(update={"choice_columns": found})
 
 
 def with_labels_as_spelt(task: Task, table: Table, layout: Layout) -> Layout:
@@ -157,32 +171,3 @@ def _first_cells(table: Table, column: str) -> list[str]:
 
 def _may_be_lines(table: Table) -> bool:
     return table.unit == "line" and not table.spells_out_rows and (table.reading.no_header or table.has_guessed_labels)
-
-
-def _layout_of(task: Task, source: Source) -> Layout:
-    columns = source.columns
-    style = _STYLE_OF_FIRST_ANSWER.get((source.label_values or [""])[0], "text")
-    return Layout(
-        format=task.format,
-        text_columns=[text if isinstance(text, str) else " + ".join(text) for text in columns.texts],
-        label_column=columns.label,
-        choice_columns=columns.choices,
-        labels=task.labels,
-        regression=task.regression,
-        answer_style=style if columns.choices else None,
-    )
-
-
-def _with_joined_columns(table: Table, source: Source) -> Table:
-    joined = {
-        " + ".join(text): list(map(table.column, text)) for text in source.columns.texts if isinstance(text, list)
-    }
-
-    def read() -> Iterator[Row]:
-        for row in table.read():
-            extra = {
-                name: " ".join(clean_text(row.cells.get(part)) for part in parts) for name, parts in joined.items()
-            }
-            yield replace(row, cells=row.cells | extra)
-
-    return replace(table, columns=[*table.columns, *joined], read=read) if joined else table

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from gptcli.data.own.answers import with_nested_answers
-from gptcli.data.own.examples import read_examples
+from gptcli.data.own.column_roles import with_nested_answers
 from gptcli.data.own.layouts import describe_layout, infer_layout
-from gptcli.data.own.new_files import match_columns, open_for, with_labels_as_spelt
+from gptcli.data.own.new_files import match_columns, open_for, with_answers_of, with_labels_as_spelt
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.data.tasks.recipe import LABEL_SET_METRICS, NUMBER_METRICS, Task
+from gptcli.data.tasks.rows import read_examples
 from gptcli.data.tasks.splits import TaskData
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
@@ -80,7 +80,7 @@ def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout) -> T
 
 
 def _examples(table: Table, layout: Layout) -> list[Example]:
-    examples = [example for _, example in read_examples(table, layout)]
+    examples = [example for _, example in read_examples(table, with_answers_of(table, layout))]
     table.log_notes()
     if len(table.unreadable) > len(examples):
         raise UsageError(f"Most rows of {table.path} are bad, so it may be misread. Check --separator and --no-header.")

@@ -1,18 +1,16 @@
-"""Labels and answers in a table: read them, and tell when two spellings are one class."""
+"""Labels in a table: read them, and tell when two spellings are one class."""
 
 import ast
-import json
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Any
 
-from gptcli.data.tasks.examples import KeyedChoices
+from gptcli.data.tasks.examples import LabelForm, Layout
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
-from gptcli.tables.cells import number_readings
+from gptcli.tables.cells import excerpt, number_readings
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +18,8 @@ MAX_CLASSES = 1_000
 _MISSING = {"#n/a", "n/a", "nan", "<na>", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!", "\\n"}
 _MISSING_AMONG_NUMBERS = {"na", "none", "?", "-"}  # among words, these may well be classes
 
-_NUMPY_GAP = re.compile(r"""['"]\s+['"]""")  # Python would read ['a' 'b'] as one text
+_JOINER = re.compile(r"[,;|]")
+BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]00?)?")
 
 
@@ -44,49 +43,48 @@ def read_label(table: Table, row: Row, column: str) -> str:
     return label
 
 
-def read_choices(table: Table, row: Row, columns: Sequence[str]) -> tuple[str, ...]:
-    """Return a row's answers, from a column each or from one column that holds them all."""
-    cells, keys = [row.cells[column] for column in columns], list[object]()
-    if len(cells) == 1:
-        cells, keys = _unpack_choices(cells[0])
-        if not cells:
-            raise table.bad(
-                row,
-                f'column "{columns[0]}" is not a list of answers, such as ["red", "blue"]. '
-                "Write one, or give each answer a column and name each with --choice-column.",
-            )
-    if any(isinstance(cell, list | dict) for cell in cells):
-        raise table.bad(row, "an answer is a list or an object. Write each answer as a text.")
-    texts = list(map(clean_text, cells))
-    while texts and not texts[-1]:
-        texts.pop()
-    if "" in texts:
-        raise table.bad(row, f"answer {texts.index('') + 1} is empty, but not the last. Fill it in.")
-    if len(texts) < 2:
-        raise table.bad(row, "the row has fewer than two answers. Add them.")
-    if len(keys) < len(texts) or None in keys:
-        return tuple(texts)
-    choices = KeyedChoices(texts)
-    choices.keys = list(map(clean_text, keys[: len(texts)]))
-    return choices
+def split_labels(cell: object, form: LabelForm = "list") -> list[str]:
+    """Return the items of a list, of a list that was saved as text, or of names or ids joined by , ; or |."""
+    if isinstance(cell, list | tuple):
+        return list(filter(None, map(clean_text, cell)))
+    text = clean_text(cell)
+    if len(text) > 1 and text[0] + text[-1] in ("[]", "()", "{}"):
+        if "," not in text:  # as NumPy writes an array
+            return [
+                next(filter(None, groups)) for groups in re.findall(r"""'([^']+)'|"([^"]+)"|([^\s'"]+)""", text[1:-1])
+            ]
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return split_labels(list(ast.literal_eval(text)))
+        text = text[1:-1]
+    parts = text.split() if form == "words" else _JOINER.split(text)
+    return [part.strip() for part in parts if part.strip()]
 
 
-def _unpack_choices(cell: Any) -> tuple[list[object], list[object]]:
-    """Return the answers in a cell, and their names if it gives them."""
-    with suppress(ValueError, RecursionError):
-        cell = json.loads(cell) if isinstance(cell, str) else cell
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # as pandas saves a list
-        cell = ast.literal_eval(cell) if isinstance(cell, str) and not _NUMPY_GAP.search(cell) else cell
-    match cell:
-        case {"text": list(texts), "label": list(keys)}:
-            return texts, keys
-        case {"text": list(texts)}:
-            return texts, []
-        case dict():
-            return list(cell.values()), list(cell)
-        case list() if all(isinstance(item, dict) and "text" in item for item in cell):
-            return [item["text"] for item in cell], [item.get("label") for item in cell]
-    return (cell if isinstance(cell, list) else []), []
+def label_set_reader(table: Table, layout: Layout) -> Callable[[Row], tuple[int, ...]]:
+    """Return what reads a row's 0 or 1 for each label."""
+    form = layout.multi_label or "list"
+    columns = [table.column(name) for name in (layout.labels if form == "columns" else [layout.label_column])]
+    keys = list(map(label_key, layout.labels))
+
+    def read_bits(row: Row) -> tuple[int, ...]:
+        cells = [row.cells[column] for column in columns]
+        items = list(map(clean_text, cells)) if form == "columns" else " ".join(split_labels(cells[0])).split()
+        bits = [bit for bit in map(as_bit, items) if bit is not None]
+        if not len(bits) == len(items) == len(keys):
+            raise table.bad(row, f"the labels are {excerpt(', '.join(items))}. Give a 0 or 1 for each of {len(keys)}.")
+        return tuple(bits)
+
+    def read_names(row: Row) -> tuple[int, ...]:
+        given = set(map(label_key, split_labels(row.cells[columns[0]], form)))
+        if unknown := sorted(given.difference(keys)):
+            raise table.bad(row, f"the label {excerpt(unknown[0])} is not one of the training file's. Correct it.")
+        return tuple(int(key in given) for key in keys)
+
+    return read_bits if form in ("columns", "multi-hot") else read_names
+
+
+def as_bit(item: str) -> int | None:
+    return BITS.get(label_key(item.removesuffix(".")))
 
 
 def count_labels(table: Table, column: str) -> dict[str, int]:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.files import files_of, find_home, open_files
-from gptcli.data.tasks.labels import clean_text, label_key, read_choices
+from gptcli.data.tasks.labels import clean_text
 from gptcli.data.tasks.recipe import Columns, Source, Task
+from gptcli.data.tasks.rows import layout_of, read_examples
 from gptcli.errors import Unavailable, UsageError
 from gptcli.system import hub
 from gptcli.tables import Row, Table, open_table
-from gptcli.tables.cells import ClassName
 
 log = logging.getLogger(__name__)
 
@@ -178,40 +178,10 @@ def _read_test_labels(task: Task, path: Path) -> list[Example]:
 
 def _examples_of(table: Table, task: Task, source: Source) -> Iterator[Example]:
     columns = source.columns
-    texts = [[table.column(name) for name in ([text] if isinstance(text, str) else text)] for text in columns.texts]
-    choice_columns = [table.column(name) for name in columns.choices]
-    label = table.column(columns.label) if table.has_column(columns.label) else None
     index = table.column(columns.index) if columns.index and table.has_column(columns.index) else None
-    values = source.label_values or task.labels
-    positions = {label_key(value): position for names in (task.labels, values) for position, value in enumerate(names)}
-
-    def read_label(row: Row, choices: tuple[str, ...]) -> int | float | None:
-        if label is None or (text := _as_stored(row.cells[label])) in source.no_label:
-            return None
-        if task.regression:
-            return table.number(row, label)
-        known = positions or {label_key(choice): position for position, choice in enumerate(choices)}
-        if (position := known.get(label_key(text))) is None or (choices and position >= len(choices)):
-            raise UsageError(f'{table.where(row)}: the label "{text}" is not one of: {", ".join(values or choices)}.')
-        return position
-
-    for number, row in enumerate(table.rows()):
-        cells = [row.cells[name] for name in choice_columns]
-        if len(cells) == 1 and isinstance(cells[0], list):
-            choices = tuple(map(clean_text, cells[0]))
-        else:
-            choices = read_choices(table, row, choice_columns) if cells else ()
-        yield Example(
-            texts=tuple(" ".join(clean_text(row.cells[name]) for name in names) for names in texts),
-            choices=choices,
-            label=read_label(row, choices),
-            index=clean_text(row.cells[index]) if index else str(number),
-        )
-
-
-def _as_stored(cell: object) -> str:
-    """A recipe says itself what each class number means."""
-    return clean_text(cell.number if isinstance(cell, ClassName) else cell)
+    rows = read_examples(table, layout_of(task, source), labelled=table.has_column(columns.label), source=source)
+    for number, (row, example) in enumerate(rows):
+        yield replace(example, index=clean_text(row.cells[index]) if index else str(number))
 
 
 def _how_to_get(task: Task) -> str:

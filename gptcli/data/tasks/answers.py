@@ -1,12 +1,14 @@
-"""Multiple choice in a user's file: a row's answers, and how its label names the right one."""
+"""Multiple choice: a row's answers, and how its label names the right one."""
 
+import ast
+import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
-from gptcli.data.own.column_roles import CHOICE_LIST_NAMES
 from gptcli.data.tasks.examples import AnswerStyle, KeyedChoices
-from gptcli.data.tasks.labels import label_key, read_choices, read_label
+from gptcli.data.tasks.labels import clean_text, label_key, read_label
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table
 from gptcli.tables.cells import excerpt
@@ -20,7 +22,55 @@ STYLE_NAMES: dict[AnswerStyle, str] = {
     "key": "the answer's own key",
 }
 _STYLES: tuple[AnswerStyle, ...] = ("key", "text", "letter", "position-from-0", "position-from-1")
+_NUMPY_GAP = re.compile(r"""['"]\s+['"]""")  # Python would read ['a' 'b'] as one text
 _LETTER = re.compile(r"\(?([a-z])[.)]?")
+
+
+def read_choices(table: Table, row: Row, columns: Sequence[str], *, is_published: bool = False) -> tuple[str, ...]:
+    """Return a row's answers, from a column each or from one column that holds them all."""
+    cells, keys = [row.cells[column] for column in columns], list[object]()
+    if is_published and len(cells) == 1 and isinstance(cells[0], list):
+        return tuple(map(clean_text, cells[0]))
+    if len(cells) == 1:
+        cells, keys = _unpack_choices(cells[0])
+        if not cells:
+            raise table.bad(
+                row,
+                f'column "{columns[0]}" is not a list of answers, such as ["red", "blue"]. '
+                "Write one, or give each answer a column and name each with --choice-column.",
+            )
+    if any(isinstance(cell, list | dict) for cell in cells):
+        raise table.bad(row, "an answer is a list or an object. Write each answer as a text.")
+    texts = list(map(clean_text, cells))
+    while texts and not texts[-1]:
+        texts.pop()
+    if "" in texts:
+        raise table.bad(row, f"answer {texts.index('') + 1} is empty, but not the last. Fill it in.")
+    if len(texts) < 2:
+        raise table.bad(row, "the row has fewer than two answers. Add them.")
+    if len(keys) < len(texts) or None in keys:
+        return tuple(texts)
+    choices = KeyedChoices(texts)
+    choices.keys = list(map(clean_text, keys[: len(texts)]))
+    return choices
+
+
+def _unpack_choices(cell: Any) -> tuple[list[object], list[object]]:
+    """Return the answers in a cell, and their names if it gives them."""
+    with suppress(ValueError, RecursionError):
+        cell = json.loads(cell) if isinstance(cell, str) else cell
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # as pandas saves a list
+        cell = ast.literal_eval(cell) if isinstance(cell, str) and not _NUMPY_GAP.search(cell) else cell
+    match cell:
+        case {"text": list(texts), "label": list(keys)}:
+            return texts, keys
+        case {"text": list(texts)}:
+            return texts, []
+        case dict():
+            return list(cell.values()), list(cell)
+        case list() if all(isinstance(item, dict) and "text" in item for item in cell):
+            return [item["text"] for item in cell], [item.get("label") for item in cell]
+    return (cell if isinstance(cell, list) else []), []
 
 
 def find_answer(label: str, choices: Sequence[str], style: AnswerStyle) -> int | None:
@@ -84,19 +134,3 @@ def infer_answer_style(
                 f"and no row settles it. Write the labels as {STYLE_NAMES['text' if 'letter' in styles else 'letter']}."
             )
     return "lowercase-letter" if styles[0] == "letter" and lowercase_lead > 0 else styles[0]
-
-
-def with_nested_answers(table: Table) -> Table:
-    """Open up a column of objects that hold a question with its answers, as `question.stem` and `question.choices`."""
-    first = next((row.cells for row in table.read() if not row.fault), {})
-    nested = {name: cell for name, cell in first.items() if isinstance(cell, dict) and cell.keys() & CHOICE_LIST_NAMES}
-    inner = {f"{name}.{key}": (name, key) for name, cell in nested.items() for key in cell}
-
-    def read() -> Iterator[Row]:
-        for row in table.read():
-            objects = {name: cell if isinstance(cell := row.cells.get(name), dict) else {} for name in nested}
-            opened = {column: objects[name].get(key) for column, (name, key) in inner.items()}
-            yield replace(row, cells=row.cells | opened)
-
-    columns = [*(name for name in table.columns if name not in nested), *inner]
-    return replace(table, columns=columns, read=read) if nested else table

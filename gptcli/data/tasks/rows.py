@@ -1,0 +1,110 @@
+"""Turn a table's rows into examples, and predictions back into the table's words."""
+
+from collections.abc import Callable, Iterator
+
+from gptcli.data.tasks.answers import find_answer, infer_answer_style, read_choices, spell_answer
+from gptcli.data.tasks.examples import AnswerStyle, Example, Label, Layout
+from gptcli.data.tasks.labels import clean_text, label_key, label_set_reader, read_label
+from gptcli.data.tasks.recipe import Source, Task
+from gptcli.tables import Row, Table
+from gptcli.tables.cells import ClassName, excerpt
+
+_STYLE_OF_FIRST_ANSWER: dict[str, AnswerStyle] = {"A": "letter", "0": "position-from-0", "1": "position-from-1"}
+_AND = " + "  # between the names of the columns that a recipe joins into one text
+
+
+def layout_of(task: Task, source: Source) -> Layout:
+    """Say in a layout's terms what a recipe says of one of its sources."""
+    columns = source.columns
+    style = _STYLE_OF_FIRST_ANSWER.get((source.label_values or [""])[0], "text")
+    return Layout(
+        format=task.format,
+        text_columns=[text if isinstance(text, str) else _AND.join(text) for text in columns.texts],
+        label_column=columns.label,
+        choice_columns=columns.choices,
+        labels=task.labels,
+        regression=task.regression,
+        answer_style=style if columns.choices else None,
+    )
+
+
+def read_examples(
+    table: Table, layout: Layout, *, labelled: bool = True, source: Source | None = None
+) -> Iterator[tuple[Row, Example]]:
+    """Yield each row with its example. Columns and labels are matched by name; a missing column is raised at once.
+
+    The rows of a recipe's `source` are taken as they are published, empty texts and answers included.
+    """
+    table.may_skip_rows = source is None
+    if table.spells_out_rows and not (labelled or source):  # predictions must line up with the records
+        table.keeps_blank_rows = True
+    text_columns = [_columns_of_text(table, name) for name in layout.text_columns]
+    choice_columns = [table.column(name) for name in layout.choice_columns]
+    label_of = _label_reader(table, layout, choice_columns, source) if labelled else None
+
+    def read(row: Row) -> tuple[Row, Example]:
+        texts = tuple(" ".join(_read_text(table, row, column) for column in joined) for joined in text_columns)
+        if layout.format == "classification":
+            texts = ("\n".join(filter(None, texts)),)  # a title and its body
+        has_text = any(texts) if choice_columns else all(texts)  # a question needs no passage
+        if labelled and not (has_text or source):
+            raise table.bad(row, f'the text in column "{layout.text_columns[texts.index("")]}" is empty. Add it.')
+        choices = read_choices(table, row, choice_columns, is_published=bool(source)) if choice_columns else ()
+        return row, Example(texts, choices, label_of(row, choices) if label_of else None)
+
+    return table.map(read)
+
+
+def spell_label(layout: Layout, example: Example, label: Label) -> str | float | list[str]:
+    """Return a class, an answer or a set of labels as the training file spells it. A number stays as it is."""
+    if isinstance(label, tuple):
+        return [name for name, applies in zip(layout.labels, label, strict=True) if applies]
+    if layout.format == "multiple-choice":
+        return spell_answer(int(label), example.choices, layout.answer_style)
+    return label if layout.regression else layout.labels[int(label)]
+
+
+def _columns_of_text(table: Table, name: str) -> list[str]:
+    return [table.column(part) for part in ([name] if table.has_column(name) else name.split(_AND))]
+
+
+def _read_text(table: Table, row: Row, column: str) -> str:
+    if isinstance(row.cells[column], list | dict):
+        raise table.bad(row, f'column "{column}" holds a list or an object. Write it as one text.')
+    return clean_text(row.cells[column])
+
+
+def _label_reader(
+    table: Table, layout: Layout, choice_columns: list[str], source: Source | None
+) -> Callable[[Row, tuple[str, ...]], Label | None]:
+    if layout.multi_label:
+        read_set = label_set_reader(table, layout)
+        return lambda row, _: read_set(row)
+    column = table.column(layout.label_column)
+    spellings = (source and source.label_values) or []
+    positions = {
+        label_key(name): position for names in (layout.labels, spellings) for position, name in enumerate(names)
+    }
+    style: AnswerStyle = "text"
+    if choice_columns and not source:
+        style = infer_answer_style(table, column, choice_columns, layout.answer_style)
+
+    def read(row: Row, choices: tuple[str, ...]) -> Label | None:
+        cell = row.cells[column]
+        # A recipe says itself what each class number means, and some models know only the numbers.
+        number = str(cell.number) if isinstance(cell, ClassName) else ""
+        if source and (number or clean_text(cell)) in source.no_label:
+            return None
+        if layout.regression:
+            return table.number(row, column)
+        label = number if source and number else read_label(table, row, column)
+        position = (
+            positions.get(label_key(label), positions.get(number)) if positions else find_answer(label, choices, style)
+        )
+        if position is None or 0 < len(choices) <= position:
+            names = spellings or layout.labels or choices
+            known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+            raise table.bad(row, f"the label {excerpt(label)} is not one of the task's: {known}.")
+        return position
+
+    return read
