@@ -1,5 +1,7 @@
 """Files: writes that a crash cannot leave half done, fingerprints, the cache, and what makes up a stored model."""
 
+import errno
+import glob
 import hashlib
 import json
 import os
@@ -9,8 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from gptcli.errors import UsageError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # The file that marks a tokenizer as present comes last, so that a download which was cut short never looks whole.
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.json")
@@ -31,13 +36,27 @@ def flush_to_disk(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.partial.{path.name}")
+    _remove_leftovers(path)
+    scratch = path.with_name(f".{os.getpid()}-{uuid.uuid4().hex[:4]}.partial.{path.name}")
     try:
         yield scratch
         flush_to_disk(scratch)
         scratch.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            error.filename = str(path)  # a failed write names no file by itself
+        raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _remove_leftovers(path: Path) -> None:
+    """A killed process cannot remove its scratch file, so the next one to write `path` does."""
+    for scratch in path.parent.glob(f".*.partial.{glob.escape(path.name)}"):
+        writer = scratch.name[1:].partition("-")[0]
+        if not (writer.isdecimal() and psutil.pid_exists(int(writer))):
+            with suppress(OSError):
+                scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
