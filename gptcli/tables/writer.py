@@ -1,42 +1,114 @@
-"""Write a table as CSV, TSV or JSON Lines, a row at a time. The file appears only once it is complete."""
+"""Write a table as CSV, TSV, JSON Lines or Parquet, a row at a time. The file appears only once it is complete."""
 
 import json
 import math
+import os
+import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from tempfile import TemporaryFile
+from typing import Any, TextIO, TypeVar
 
 from gptcli.errors import UsageError
 from gptcli.system.files import replacing
 from gptcli.tables.cells import cell_text, number_readings
 from gptcli.tables.tsv import are_whole_rows
 
+T = TypeVar("T")
 WriteRow = Callable[[Sequence[object]], None]
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None, ".parquet": None}
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_CHARS_IN_A_BATCH, _ROWS_IN_A_PARQUET_GROUP = 1_000_000, 10_000
+
+
+def check_can_write(path: Path, suffixes: Sequence[str] = (".csv", ".tsv", ".jsonl", ".parquet")) -> None:
+    """Find, before any slow work, what would stop a file from being written."""
+    if path.suffix.lower().replace(".ndjson", ".jsonl") not in suffixes:
+        raise UsageError(f"Cannot tell which file type to write to {path}. End its name in {' or '.join(suffixes)}.")
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file to write.")
+    nearest = next(folder for folder in path.parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"Cannot write {path}: {nearest} is not a folder that you may write in. Choose another place.")
 
 
 @contextmanager
 def write_table(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
     """Yield a function that writes one row, given in the order of `columns`. The suffix of `path` sets the type."""
-    if path.suffix.lower() not in _SEPARATORS:
-        raise UsageError(f"Cannot tell which file type to write to {path}. End its name in .csv, .tsv or .jsonl.")
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file to write.")
+    check_can_write(path)
     if len(set(columns)) < len(columns):
         raise UsageError(f"{path} would have two columns of one name, among: {', '.join(columns)}. Rename one.")
     separator = _SEPARATORS[path.suffix.lower()]
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = stack.enter_context(replacing(path))
-            stream = stack.enter_context(scratch.open("x", encoding="utf-8", newline=""))
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
-        yield _delimited_writer(path, stream, columns, separator) if separator else _json_writer(stream, columns)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        if path.suffix.lower() == ".parquet":
+            with _parquet_writer(scratch, columns) as write:
+                yield write
+        else:
+            # JSON can spell half a surrogate pair, which UTF-8 cannot.
+            with scratch.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                yield _delimited_writer(path, file, columns, separator) if separator else _json_writer(file, columns)
+
+
+def in_batches(rows: Iterable[T], cells_of: Callable[[T], Iterable[object]], most_rows: int) -> Iterator[list[T]]:
+    """A batch also ends at about a million characters, so that long texts take no more memory than short ones."""
+    batch, chars = [], 0
+    for row in rows:
+        batch.append(row)
+        chars += sum(len(cell_text(cell)) for cell in cells_of(row))
+        if len(batch) == most_rows or chars >= _CHARS_IN_A_BATCH:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
+
+
+@contextmanager
+def _parquet_writer(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
+    """A column's type is known only after its last cell, so the rows wait in a temporary file until then."""
+    import pyarrow
+    from pyarrow.parquet import ParquetWriter
+
+    types, count = [pyarrow.null()] * len(columns), 0
+
+    def write(cells: Sequence[object]) -> None:
+        nonlocal types, count
+        types = [_type_that_holds(cell, so_far) for cell, so_far in zip(cells, types, strict=True)]
+        pickle.dump(cells, waiting)
+        count += 1
+
+    with TemporaryFile(dir=path.parent) as waiting:
+        yield write
+        waiting.seek(0)
+        rows = (pickle.load(waiting) for _ in range(count))
+        schema = pyarrow.schema(zip(columns, types, strict=True))
+        with path.open("xb") as file, ParquetWriter(file, schema) as parquet:
+            for batch in in_batches(rows, iter, _ROWS_IN_A_PARQUET_GROUP):
+                arrays = list(map(_parquet_column, zip(*batch, strict=True), types))
+                parquet.write_batch(pyarrow.record_batch(arrays, schema))
+
+
+def _type_that_holds(cell: object, so_far: Any) -> Any:
+    """Whole numbers and fractions make a column of fractions. Cells with no type in common make one of text."""
+    import pyarrow
+
+    with suppress(pyarrow.ArrowException, OverflowError, UnicodeError):
+        schemas = [pyarrow.schema({"cell": kind}) for kind in (so_far, pyarrow.scalar(cell).type)]
+        (both,) = pyarrow.unify_schemas(schemas, promote_options="permissive").types
+        if "struct<>" not in str(both):  # Parquet cannot hold an object without keys
+            return both
+    return pyarrow.string()
+
+
+def _parquet_column(cells: Sequence[object], kind: Any) -> Any:
+    import pyarrow
+
+    if kind == pyarrow.string():
+        cells = [None if cell is None else cell_text(cell).encode(errors="backslashreplace") for cell in cells]
+    return pyarrow.array(cells, kind)
 
 
 def _json_writer(stream: TextIO, columns: Sequence[str]) -> WriteRow:

@@ -1,5 +1,6 @@
 import json
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,8 +31,22 @@ def test_json_lines_keep_types_and_are_valid_json(tmp_path):
     assert json.loads((tmp_path / "a.jsonl").read_bytes()) == {"text": "=é", "list": [1, 0.5], "gap": None}
 
 
+def test_a_parquet_column_takes_a_type_that_holds_all_its_cells(tmp_path):
+    columns = {  # as given, and as they come back
+        "late": ([None, None, 2], [None, None, 2]),
+        "numbers": ([1, 2.5, None], [1.0, 2.5, None]),
+        "mixed": ([1, "=a", [True]], ["1", "=a", "[true]"]),
+        "lists": ([[], ["a"], None], [[], ["a"], None]),
+        "huge": ([1, 2**70, 3], ["1", str(2**70), "3"]),
+        "no keys": ([{}, None, {}], ["{}", None, "{}"]),
+        "half a pair": (["\ud83d", "é", ""], ["\\ud83d", "é", ""]),
+    }
+    round_trip(tmp_path / "a.parquet", list(columns), zip(*(given for given, _ in columns.values()), strict=True))
+    assert pq.read_table(tmp_path / "a.parquet").to_pydict() == {name: back for name, (_, back) in columns.items()}
+
+
 def test_an_unknown_suffix_is_refused_on_entry(tmp_path):
-    with pytest.raises(UsageError, match=r"\.csv, \.tsv or \.jsonl"), write_table(tmp_path / "a.xlsx", ["text"]):
+    with pytest.raises(UsageError, match=r"\.csv or \.tsv"), write_table(tmp_path / "a.xlsx", ["text"]):
         pytest.fail("the block ran")
 
 
