@@ -43,6 +43,26 @@ class ClassScore(Result):
     examples: int
 
 
+class ThresholdScore(Result):
+    """What `--threshold` would give: for one of two classes, or with no `label`, for all classes together."""
+
+    threshold: float
+    label: str | None
+    precision: float | None
+    recall: float | None
+    predicted: int  # how often the class, or any class, is then predicted
+
+
+class ConfidenceBin(Result):
+    """The examples whose confidence is from `low` to `high`: their mean confidence, and how many were right."""
+
+    low: float
+    high: float
+    examples: int
+    confidence: float
+    accuracy: float
+
+
 class Score(Result):
     """A model's score on one split. `examples` were scored, out of `split_examples` in the whole split."""
 
@@ -65,6 +85,13 @@ class Score(Result):
     confusion: list[list[int]] = []  # rows are true classes and columns predicted ones, in the order of `classes`
     submission: list[str] = []  # the files written
     mistakes: str | None = None  # likewise
+    # The next four are for a task on a user's file, and no `threshold` changes them.
+    auc: float | None = None  # under the ROC curve of two classes, or its mean over the labels of a multi-label task
+    thresholds: list[ThresholdScore] = []
+    confidence_bins: list[ConfidenceBin] = []
+    calibration_error: float | None = None  # the gap between confidence and accuracy, averaged over the examples' bins
+    threshold: float | None = None  # that was applied
+    unanswered: int = 0  # were less confident than that, and are not among `examples`
 
 
 class FinetuneResult(Score):
@@ -125,6 +152,7 @@ class PredictResult(Result):
     rows: int
     truncated: int
     skipped_rows: int = 0
+    unanswered: int = 0  # rows whose prediction is empty, being less confident than the threshold
     predictions: list[dict[str, Any]] = []  # the added columns of each row, if there is no `out`
 
 

@@ -21,6 +21,9 @@ EXAMPLES = (
     "gptcli eval runs/pretrain --text book.txt",
     "gptcli eval openai-community/gpt2 --zero-shot",
 )
+THRESHOLD = o.option(
+    float, "X", "The probability needed by the second of two classes, by a label of a set, or else by any answer."
+)
 OPTIONS = {
     "model": o.argument(str, "A run folder. With --text or --zero-shot, any language model."),
     "task": o.option(str, "NAME|FILE", "Default: its own, or with --zero-shot all four."),
@@ -30,7 +33,9 @@ OPTIONS = {
     "max_examples": o.MAX_EXAMPLES,
     "out": o.option(Path, "DIR", "For submission files. Default: MODEL/submission."),
     "mistakes": o.option(Path, "FILE", "Write the wrong rows, the most confident first."),
-    "overwrite": o.switch("--overwrite", "Replace a file that is not earlier predictions."),
+    "threshold": THRESHOLD,
+    "picture": o.option(Path, "FILE", "Draw precision against recall, as a .png."),
+    "overwrite": o.switch("--overwrite", "Replace a file that is not an earlier output of the same kind."),
     **o.panel(o.OWN_FILE, file=o.option(Path, "FILE", "A labelled file to score.")),
     **o.COLUMNS | o.LABEL,
     **o.panel(
@@ -42,11 +47,12 @@ OPTIONS = {
     ),
     **o.READING | o.DEVICE,
 }
+_OF_A_FINE_TUNED_RUN = {"task", "max_examples", "mistakes", "threshold", "picture", "overwrite"}
 _FLAGS_OF_MODE = {
     "--text": {"text", "context", "stride", "unwrap", "text_columns", *o.READING},
     "--zero-shot": {"zero_shot", "task", "data", "split", "max_examples"},
-    "--file": {"file", "task", "max_examples", "mistakes", "overwrite", *o.COLUMNS, *o.LABEL, *o.READING},
-    "scoring a split": {"task", "data", "split", "max_examples", "out", "mistakes", "overwrite"},
+    "--file": {"file", *_OF_A_FINE_TUNED_RUN, *o.COLUMNS, *o.LABEL, *o.READING},
+    "scoring a split": {"data", "split", "out", *_OF_A_FINE_TUNED_RUN},
 }
 
 
@@ -56,7 +62,8 @@ def run(flags: o.Flags) -> Output:
     mode = f"--{asked[0].replace('_', '-')}" if asked else "scoring a split"
     if stray := sorted(flags.keys() - {"model", *o.DEVICE, *_FLAGS_OF_MODE[mode]}):
         raise UsageError(f"--{stray[0].replace('columns', 'column').replace('_', '-')} does not go with {mode}.")
-    from gptcli.jobs.evaluate import evaluate, evaluate_text, evaluate_zero_shot
+    from gptcli.jobs.evaluate import evaluate
+    from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot
 
     if mode == "--text":
         column, *others = flags.pop("text_columns", [None])
@@ -65,11 +72,13 @@ def run(flags: o.Flags) -> Output:
         of_text = evaluate_text(text_column=column, **flags)
         return Output(of_text, _text_report(of_text))
     if flags.pop("zero_shot", False):
-        tasks = flags.pop("task").split(",") if "task" in flags else ()
-        zero_shot = evaluate_zero_shot(tasks=tasks, **flags)
+        zero_shot = evaluate_zero_shot(**flags)
         return Output(zero_shot, _zero_shot_report(zero_shot))
     score = evaluate(**flags)
-    return Output(score, score_report(score) + class_report(score))
+    report = score_report(score) + class_report(score)
+    if "picture" in flags:
+        report += [f"\nPrecision against recall: {flags['picture']}"]
+    return Output(score, report)
 
 
 def _text_report(result: TextScore) -> list[RenderableType]:

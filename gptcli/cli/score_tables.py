@@ -27,6 +27,8 @@ def table(header: list[str], rows: list[list[str]], left: int = 1) -> Table:
 
 
 def describe_split(score: Score) -> str:
+    if score.unanswered:
+        return f"{score.split}, the {score.examples:,} answered of {score.examples + score.unanswered:,}"
     if score.examples < score.split_examples:
         return f"{score.split}, a sample of {score.examples:,} of {score.split_examples:,}"
     return f"{score.split}, {score.examples:,} examples"
@@ -56,13 +58,18 @@ def score_report(score: Score) -> list[RenderableType]:
     else:
         items += [f"{score.task} ({describe_split(score)}) has no labels, so there is no score."]
     items += _against_bag_of_words(score)
+    if score.unanswered:
+        items += [
+            f"{score.unanswered:,} predictions under the threshold {score.threshold:g} are empty, and not scored."
+        ]
     if score.truncated:
         items += [f"{score.truncated:,} of these examples were truncated."]
     if score.chosen_on_dev:
         items += ["The epoch was chosen on dev, which flatters this score."]
     if score.predicts_one_class:
         items += [literal("The model gives the same answer to every example.", "yellow")]
-    items += [f"The wrong rows, the most confident first: {score.mistakes}"] * bool(score.mistakes)
+    if score.mistakes:
+        items += [f"The wrong rows, the most confident first: {score.mistakes}"]
     return items + [f"Predictions: {path}" for path in score.submission]
 
 
@@ -79,6 +86,10 @@ def _against_bag_of_words(score: Score) -> list[RenderableType]:
 
 
 def class_report(score: Score) -> list[RenderableType]:
+    return [*_classes_report(score), *_threshold_report(score), *_confidence_report(score)]
+
+
+def _classes_report(score: Score) -> list[RenderableType]:
     from gptcli.results import format_metric
 
     if not score.classes:
@@ -89,9 +100,48 @@ def class_report(score: Score) -> list[RenderableType]:
     ]
     items: list[RenderableType] = ["", table([f"Class ({score.split})", "Precision", "Recall", "F1", "Examples"], rows)]
     if not score.confusion or len(score.classes) > _WIDEST_MATRIX:
-        is_cut = bool(score.confusion) or len(score.classes) > len(shown)
-        return items + ["--json has every class, and any confusion matrix."] * is_cut
+        if score.confusion or len(score.classes) > len(shown):
+            items += ["--json has every class, and any confusion matrix."]
+        return items
     rows = [
         [one.label, *(f"{count:,}" for count in counts)] for one, counts in zip(shown, score.confusion, strict=True)
     ]
     return [*items, "", table(["Confusion: true \\ predicted", *(one.label for one in shown)], rows)]
+
+
+def _threshold_report(score: Score) -> list[RenderableType]:
+    """A row for each threshold. Two classes stand side by side, the one that the threshold is for first."""
+    from gptcli.results import format_metric
+
+    if not score.thresholds:
+        return []
+    labels = list(dict.fromkeys(one.label for one in score.thresholds))
+    header = [f"--threshold ({score.split})"]
+    for label in labels:
+        header += [f"Predicted {label}" if label else "Predicted", "Precision", "Recall"]
+    rows: dict[float, list[str]] = {}
+    for one in score.thresholds:
+        row = rows.setdefault(one.threshold, [f"{one.threshold:g}"])
+        row += [f"{one.predicted:,}", format_metric("precision", one.precision), format_metric("recall", one.recall)]
+    items: list[RenderableType] = ["", table(header, list(rows.values()))]
+    if score.auc is not None:
+        mean = "" if len(labels) == 2 else ", as a mean over the labels"
+        items += [f"AUC (area under the ROC curve{mean}): {format_metric('auc', score.auc)}"]
+    return items
+
+
+def _confidence_report(score: Score) -> list[RenderableType]:
+    if score.calibration_error is None:
+        return []
+    rows = [
+        [
+            f"{one.low:g} to {one.high:g}",
+            f"{one.examples:,}",
+            f"{100 * one.confidence:.1f}",
+            f"{100 * one.accuracy:.1f}",
+        ]
+        for one in score.confidence_bins
+    ]
+    header = [f"Confidence ({score.split})", "Examples", "Mean confidence", "Right"]
+    gap = f"On average, confidence is {100 * score.calibration_error:.1f} points from how often the model is right."
+    return ["", table(header, rows), gap]

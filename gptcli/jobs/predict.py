@@ -1,25 +1,28 @@
-"""Add a fine-tuned model's predictions to the rows of a file, a few at a time."""
+"""Add a model's predictions to the rows of a file, a few at a time."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gptcli.data.own.new_files import match_columns, open_for
+from gptcli.data.own.new_files import match_columns
 from gptcli.data.tasks.answers import spell_answer
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.errors import UsageError
-from gptcli.jobs.outputs import check_may_write_predictions
-from gptcli.records import validate
+from gptcli.jobs.arguments import validate_keywords
+from gptcli.jobs.outputs import check_may_write, holds_predictions
+from gptcli.jobs.rows_to_predict import open_rows
 from gptcli.results import PredictResult
 from gptcli.runs.models import find_model
+from gptcli.scoring.confidence import NO_ANSWER, apply_threshold, check_threshold, threshold_in_words
 from gptcli.scoring.predictions import Answer, Predictor
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
 from gptcli.tables import Row, Rows, Table, write_table
+from gptcli.tables.writer import in_batches
 
 log = logging.getLogger(__name__)
 
@@ -40,51 +43,62 @@ class LoadedModel:
 
     def predict(
         self,
-        file: Rows,
+        file: Rows | None = None,
         out: str | Path | None = None,
         *,
+        text: str | Sequence[str] | None = None,
         probabilities: bool = False,
+        threshold: float | None = None,
         batch_size: int = 512,
         overwrite: bool = False,
         **how_to_read: Any,
     ) -> PredictResult:
         """As `predict`."""
-        flags = validate(FileFlags, how_to_read, "Option")
+        flags = validate_keywords(FileFlags, how_to_read, self.predict)
         if batch_size < 1:
             raise UsageError("--batch-size must be at least 1.")
-        original = open_for(self._task, file, flags)
-        if out is not None:
-            check_may_write_predictions(Path(out), "--out", [original.path], overwrite)
-        table, layout = match_columns(self._task, original, flags)
-        if probabilities and layout.regression:
+        if probabilities and self._task.regression:
             raise UsageError("A model that predicts a number has no --probabilities.")
-        total, names = _survey(table, layout)  # so that a bad last row is found before the work
-        added = ["prediction", *["confidence"] * (not layout.regression)]
-        added += [f"probability_{name}" for name in names if probabilities]
-        truncated = 0
+        check_threshold(self._task, threshold)
+        if threshold is not None:
+            log.info(threshold_in_words(self._task, threshold))
+        with open_rows(self._task, file, text, flags) as (original, flags):
+            if out is not None:
+                inputs = [original.path, *self._stored.folder.glob("scores-*.jsonl")]
+                check_may_write(Path(out), "--out", inputs, overwrite, holds_predictions)
+            return self._predict_table(original, flags, out, probabilities, threshold, batch_size)
 
-        def predicted() -> Iterator[tuple[Row, list[object]]]:
-            nonlocal truncated
-            rows, done = read_examples(table, layout, labelled=False), 0
-            with progress.track("Predicting", total) as advance:
-                while batch := list(islice(rows, batch_size)):
-                    found = self._predictor([example for _, example in batch])
-                    for (row, example), answer in zip(batch, found.answers, strict=True):
-                        yield row, _cells(layout, example, answer, len(names))[: len(added)]
-                    done, truncated = done + len(batch), truncated + found.truncated
-                    advance(done, f"{done:,} rows")
+    def _predict_table(
+        self,
+        original: Table,
+        flags: FileFlags,
+        out: str | Path | None,
+        probabilities: bool,
+        threshold: float | None,
+        batch_size: int,
+    ) -> PredictResult:
+        table, layout = match_columns(self._task, original, flags)
+        total, classes = _survey(table, layout)  # so that a bad last row is found before the work
+        added = ["prediction"] if layout.regression else ["prediction", "confidence"]
+        if probabilities:
+            added += [f"probability_{name}" for name in classes]
 
-        kept = []
-        if out is None:
-            kept = [dict(zip(added, cells, strict=True)) for _, cells in predicted()]
-        elif clashes := [name for name in added if name in original.columns]:
-            raise UsageError(f'{table.path} already has a column "{clashes[0]}", which the output needs. Rename it.')
-        else:
-            with write_table(Path(out), [*original.columns, *added]) as write:
-                for row, cells in predicted():
-                    write([*(row.cells[name] for name in original.columns), *cells])
+        kept: list[dict[str, object]] = []
+        done = truncated = unanswered = 0
+        rows = read_examples(table, layout, labelled=False)
+        with _output(out, original.columns, added, kept) as write, progress.track("Predicting", total) as advance:
+            for batch in in_batches(rows, lambda pair: pair[0].cells.values(), batch_size):
+                found = self._predictor([example for _, example in batch])
+                found = apply_threshold(self._task, found, threshold)
+                for (row, example), answer in zip(batch, found.answers, strict=True):
+                    write(row, _cells(layout, example, answer, len(added)))
+                done += len(batch)
+                truncated += found.truncated
+                if threshold is not None:
+                    unanswered += found.values.count(NO_ANSWER)
+                advance(done, f"{done:,} rows")
         table.log_notes()
-        counts = {"rows": total, "truncated": truncated, "skipped_rows": len(table.skipped)}
+        counts = {"rows": total, "truncated": truncated, "unanswered": unanswered, "skipped_rows": len(table.skipped)}
         return PredictResult.model_validate(counts | {"out": out and str(out), "predictions": kept})
 
 
@@ -97,25 +111,37 @@ def load(model: str | Path, *, device: str = "auto", precision: str = "auto") ->
 
 def predict(
     model: str | Path,
-    file: Rows,
+    file: Rows | None = None,
     out: str | Path | None = None,
     *,
+    text: str | Sequence[str] | None = None,
     batch_size: int = 512,
     text_columns: Sequence[str] = (),
     choice_columns: Sequence[str] = (),
     device: str = "auto",
     precision: str = "auto",
     probabilities: bool = False,
+    threshold: float | None = None,
     overwrite: bool = False,
     **reading: Any,
 ) -> PredictResult:
     """Write `file` to `out` with `prediction` and `confidence` added, or without `out`, return those.
 
-    Only `batch_size` rows of a file are in memory at once.
+    A `file` that is a str is one text, unless that file exists. If it does not, but the str looks like a file's name
+    (it ends in an extension, or has a slash and no space), it is refused. `text` and a list are never a file's name.
+    At most `batch_size` rows of a file, or about a million characters, are in memory at once.
     """
     reading |= {"text_columns": text_columns, "choice_columns": choice_columns}
+    validate_keywords(FileFlags, reading, predict)  # before the model, which may have to be downloaded
     return LoadedModel(model, device, precision).predict(
-        file, out, probabilities=probabilities, batch_size=batch_size, overwrite=overwrite, **reading
+        file,
+        out,
+        text=text,
+        probabilities=probabilities,
+        threshold=threshold,
+        batch_size=batch_size,
+        overwrite=overwrite,
+        **reading,
     )
 
 
@@ -128,6 +154,31 @@ def _survey(table: Table, layout: Layout) -> tuple[int, list[str]]:
     return total, layout.labels or [spell_answer(number, positions, layout.answer_style) for number in range(most)]
 
 
-def _cells(layout: Layout, example: Example, answer: Answer, width: int) -> list[object]:
-    probabilities = [*answer.probabilities, *[0.0] * width][:width]  # for answers that this row does not have
-    return [spell_label(layout, example, answer.value), answer.confidence, *probabilities]
+def _cells(layout: Layout, example: Example, answer: Answer, count: int) -> list[object]:
+    """Return the first `count` of the prediction, its confidence and the probabilities."""
+    is_empty = answer.value == NO_ANSWER and not layout.regression
+    prediction = None if is_empty else spell_label(layout, example, answer.value)
+    padding = [0.0] * count  # for answers that other rows have, and this one does not
+    return [prediction, answer.confidence, *answer.probabilities, *padding][:count]
+
+
+@contextmanager
+def _output(
+    out: str | Path | None, columns: list[str], added: list[str], kept: list[dict[str, object]]
+) -> Iterator[Callable[[Row, list[object]], None]]:
+    """Yield what writes a row and its added cells to `out`, or without one, appends those cells to `kept`."""
+    if out is None:
+        yield lambda row, cells: kept.append(dict(zip(added, cells, strict=True)))
+        return
+    with write_table(Path(out), [*columns, *(_free_name(name, columns) for name in added)]) as write:
+        yield lambda row, cells: write([*(row.cells[name] for name in columns), *cells])
+
+
+def _free_name(name: str, taken: list[str]) -> str:
+    free, number = name, 1
+    while free in taken:
+        number += 1
+        free = f"{name}_{number}"
+    if free != name:
+        log.info(f'The file has a column "{name}" already, so the new one is "{free}".')
+    return free

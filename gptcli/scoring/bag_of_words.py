@@ -38,7 +38,7 @@ class BagOfWords:
         if task.format == "multiple-choice":  # each answer is right or wrong
             targets = [int(n == example.label) for example in self.train for n in range(len(example.choices))]
         self._model = Ridge() if task.regression else OneVsRestClassifier(LinearSVC(random_state=0))
-        with warnings.catch_warnings(action="ignore"):  # such as a label that the sample lacks
+        with warnings.catch_warnings(action="ignore"):  # such as for a label that is not in the sample
             self._model.fit(self._features(self.train), np.array(targets))
 
     def beside(self, score: Score, split: Split) -> Score:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gptcli import api
 from tests.support import error_of, read_lines, read_rows, run, run_json, sets, write_rows, write_task
 
 TASKS = "mnli snli scitail qnli rte story_cloze race cola sst2 mrpc stsb qqp".split()  # noqa: SIM905
@@ -87,7 +88,22 @@ def test_another_tasks_labels_are_matched_by_name(finetune):
     recipe.write_text(recipe.read_text().replace("[entailment, not_entailment]", "[not_entailment, entailment]"))
     straight, turned = run_json("eval", "runs/rte"), run_json("eval", "runs/rte", "--task", recipe)
     assert turned["metrics"] == straight["metrics"] and turned["classes"] == straight["classes"][::-1]
+    for threshold, counts in [(0, [0, 11]), (1, [11, 0])]:  # it is for the scored task's second class
+        confusion = run_json("eval", "runs/rte", "--task", recipe, "--threshold", threshold)["confusion"]
+        assert [sum(column) for column in zip(*confusion, strict=True)] == counts
     assert "knows the labels entailment, not_entailment" in error_of("eval", "runs/rte", "--task", "mnli")
+
+
+def test_eval_looks_for_data_beside_a_recipe_first(finetune, pretrained, published):
+    run(*finetune, "sst2")
+    Path("sub").mkdir()
+    run("recipes", "copy", "sst2", "sub/t.yaml")
+    for name in ("train", "dev"):
+        Path(f"sub/{name}.tsv").write_text("sentence\tlabel\nfine\t1\ngrim\t0\npoor\t0\n")
+    assert run_json("eval", "runs/sst2", "--task", "sub/t.yaml")["examples"] == 3
+    assert api.evaluate_zero_shot(pretrained, task="sub/t.yaml", split="dev").examples == 3
+    both = api.evaluate_zero_shot(pretrained, task="sst2,cola", data=published)
+    assert both == api.evaluate_zero_shot(pretrained, tasks=["sst2", "cola"], data=published)
 
 
 def test_a_copied_and_edited_recipe_runs(finetune):
