@@ -47,12 +47,10 @@ def generate(
     log.info(stored.describe())
     tokenizer = stored.tokenizer
     (ids,) = tokenizer.encode([prompt])
-    if not ids and tokenizer.end_of_text_id is None:
+    if not ids and not tokenizer.text_opening and tokenizer.end_of_text_id is None:
         raise UsageError(f"{model} has no start-of-text token, so it needs a prompt with at least one word.")
-    if len(ids) > stored.config.n_positions:
-        log.warning(
-            f"The prompt has {len(ids):,} tokens, and the model sees only the last {stored.config.n_positions}."
-        )
+    if len(ids) > (room := stored.config.n_positions - len(tokenizer.text_opening)):
+        log.warning(f"The prompt has {len(ids):,} tokens, and the model sees only the last {room}.")
     new = sample(hardware.place(stored.language_model()), tokenizer, ids, sampling, hardware)
     whole, known = tokenizer.decode(ids + new), tokenizer.decode(ids)
     continuation = whole.removeprefix(known) if whole.startswith(known) else tokenizer.decode(new)
@@ -65,21 +63,25 @@ def generate(
 def sample(
     model: GptcliForCausalLM, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, hardware: Hardware
 ) -> list[int]:
-    """Return the new tokens. Unlike `model.generate`, this goes on past the context, from its latest half."""
+    """Return the new tokens. Unlike `model.generate`, this goes on past the context, from its latest half.
+
+    What the model sees always begins with the start-of-text token, if the tokenizer has one.
+    """
     filters = LogitsProcessorList(
         [TemperatureLogitsWarper(sampling.temperature or 1.0), TopPLogitsWarper(sampling.top_p)]
     )
     if sampling.top_k:
         filters.insert(1, TopKLogitsWarper(sampling.top_k))
     random = torch.Generator().manual_seed(sampling.seed)
-    context, end = model.config.n_positions, tokenizer.end_of_text_id
-    ids = list(prompt) or [end or 0]
+    opening, end = list(tokenizer.text_opening), tokenizer.end_of_text_id
+    context = model.config.n_positions - len(opening)
+    ids = list(prompt) if prompt or opening else [end or 0]
     known, first, cache = len(ids), max(len(ids) - context, 0), None
     with hardware.autocast():
         for _ in range(sampling.max_new_tokens):
             if len(ids) - first > context:
                 first, cache = len(ids) - context // 2, None
-            unseen = torch.tensor([ids[first:] if cache is None else ids[-1:]], device=hardware.device)
+            unseen = torch.tensor([opening + ids[first:] if cache is None else ids[-1:]], device=hardware.device)
             output = model.transformer(unseen, cache=cache, use_cache=True)
             cache = output.cache
             with torch.autocast(hardware.device.type, enabled=False):  # in bf16, the likeliest tokens often tie

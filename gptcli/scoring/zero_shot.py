@@ -68,7 +68,9 @@ class ZeroShotScorer:
 
     def _spans(self, options: list[tuple[list[int], list[int]]]) -> tuple[list[Span], bool]:
         """Cut contexts from the left, equally for all options. An over-long ending is cut from the right."""
-        start = [] if self.tokenizer.end_of_text_id is None else [self.tokenizer.end_of_text_id]
+        start = list(self.tokenizer.text_opening)
+        if not start and self.tokenizer.end_of_text_id is not None:  # in its training, texts came after that token
+            start = [self.tokenizer.end_of_text_id]
         room = self.model.config.n_positions + 1 - len(start)
         excess = max(0, *(len(context) + len(ending) - room for context, ending in options))
         spans = []
