@@ -1,6 +1,8 @@
 """What `--model` names: a run folder, or stock weights in a folder or on the Hub. Loading never runs their code."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +16,7 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import Unavailable, UsageError
 from gptcli.model import GptcliConfig, GptcliForCausalLM
-from gptcli.model.heads import task_model_class
+from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights import stock
 from gptcli.model.weights.lora import merge_lora
 from gptcli.model.weights.stock import read_decoder
@@ -33,7 +35,7 @@ from gptcli.system.hardware import Hardware
 KEPT_START = "checkpoints/start"
 _SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "lstm_units", "n_inner")
 _OF_TASK = {"id2label", "label2id", "problem_type", "task_format", "target_mean", "target_std", "class_weights"}
-_OF_TASK |= {"architectures", "lora_rank", "base_model", "base_fingerprint"}
+_OF_TASK |= {"architectures", "lora_rank", "base_model", "base_commit", "base_fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class StoredModel:
     is_stock: bool
     run: RunRecord | None
     unfinished: Unfinished | None = None
+    commit: str | None = None  # of a model on the Hub
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,7 +62,9 @@ class StoredModel:
 
     @property
     def shape_fingerprint(self) -> str:
-        shape = [getattr(self.config, key) for key in _SHAPE] + [self.config.stock] * bool(self.config.stock)
+        shape = [getattr(self.config, key) for key in _SHAPE]
+        if self.config.stock:
+            shape.append(self.config.stock)
         return fingerprint([shape, self.tokenizer.fingerprint])
 
     @cached_property
@@ -83,6 +88,43 @@ class StoredModel:
         step = f", unfinished, as it was at step {self.unfinished.step:,}" if self.unfinished else ""
         return f"Model: {self.name} ({config.shape_in_words}{tokens}){step}"
 
+    def as_input(self) -> dict[str, Any]:
+        """Return what a run that starts from this model records of it."""
+        step = self.unfinished.step if self.unfinished else None
+        return {"model": self.name, "model_step": step, "model_commit": self.commit}
+
+    def as_base(self) -> dict[str, Any]:
+        """Return what the config of a LoRA on this model needs to find it again."""
+        if self.unfinished:
+            name = KEPT_START
+        elif self.commit:
+            name = self.name
+        else:
+            name = str(self.folder.resolve())
+        return {"base_model": name, "base_commit": self.commit, "base_fingerprint": self.fingerprint}
+
+    @cached_property
+    def base(self) -> "StoredModel":
+        """The model that this LoRA was trained on."""
+        name = str(self.config.base_model)
+        needs = f"{self.name} holds only what LoRA trained, and needs its base model {name}"
+        way_out = "If it has moved, correct base_model in config.json."
+        place = str(self.folder / name) if name == KEPT_START else name
+        try:
+            base = _find_as_it_was(place, getattr(self.config, "base_commit", None), self.config.base_fingerprint)
+        except UsageError as error:
+            raise UsageError(f"{needs}. {way_out}\n{error}") from error
+        if base.fingerprint != self.config.base_fingerprint:
+            raise UsageError(f"{needs}, which has changed since. {way_out}")
+        return base
+
+    def with_bases(self) -> Iterator["StoredModel"]:
+        """Yield this model, then each that it cannot be loaded without."""
+        yield self
+        if self.config.lora_rank:
+            with suppress(UsageError):  # a base that is lost is reported when the weights are read
+                yield from self.base.with_bases()
+
     def config_with(self, **changes: Any) -> GptcliConfig:
         """Return the config of a new model on these weights, without what belonged to their task."""
         kept = {key: value for key, value in self.config.to_dict().items() if key not in _OF_TASK}
@@ -96,7 +138,7 @@ class StoredModel:
             raise UsageError(f"{self.name} lacks {missing[0]}, a part of its weights. Copy or download it again.")
         for path in files:
             refuse_lfs_pointer(path)
-        return files
+        return [*files, *self.folder.glob(hub.OUTPUT_LAYER_FILE)] if self.is_stock and self.config.stock else files
 
     def weights(self) -> dict[str, Tensor]:
         if self.is_stock and self.config.stock:
@@ -120,17 +162,11 @@ class StoredModel:
         self.config.save_pretrained(folder)
         self.tokenizer.save(folder, self.config.n_positions, for_task=self.config.task_format is not None)
         (folder / (ADAPTER_FILE if self.config.lora_rank else "model.safetensors")).write_bytes(self.unfinished.weights)
+        if self.config.base_model == KEPT_START:  # its own base is such a copy, which goes when its run is replaced
+            shutil.copytree(self.folder / KEPT_START, folder / KEPT_START)
 
     def _merged_with_base(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
-        name = str(self.config.base_model)
-        needs = f"{self.name} holds only what LoRA trained, and needs its base model {name}"
-        way_out = "If it has moved, correct base_model in config.json."
-        try:
-            base = find_model(self.folder / name if name == KEPT_START else name)
-        except UsageError as error:
-            raise UsageError(f"{needs}. {way_out}\n{error}") from error
-        if base.fingerprint != self.config.base_fingerprint:
-            raise UsageError(f"{needs}, which has changed since. {way_out}")
+        base = self.base
         try:
             return merge_lora(self.config, base.weights(), trained, self.tokenizer.task_ids, base.tokenizer.size)
         except (KeyError, RuntimeError) as error:
@@ -140,9 +176,11 @@ class StoredModel:
         weights = {key: tensor for key, tensor in self.weights().items() if key != "score.weight"}
         return assemble(GptcliForCausalLM, self.config_with(**changes), weights, self.name)
 
+    def task_model(self) -> TaskModel:
+        return assemble(task_model_class(self.config), self.config, self.weights(), self.name)
+
     def predictor(self, hardware: Hardware) -> Predictor:
-        model = assemble(task_model_class(self.config), self.config, self.weights(), self.name)
-        return Predictor(hardware.place(model), self.tokenizer, self.max_length, hardware, self.long_text)
+        return Predictor(hardware.place(self.task_model()), self.tokenizer, self.max_length, hardware, self.long_text)
 
     @property
     def max_length(self) -> int:
@@ -153,8 +191,11 @@ class StoredModel:
         return (self.run.settings if self.run else {}).get("long_text", "head")
 
 
-def find_model(name: str | Path, to_train_on: torch.device | None = None) -> StoredModel:
-    """Find a model and say what it is. One that is too large to load, or to train in full, is not downloaded."""
+def find_model(name: str | Path, to_train_on: torch.device | None = None, commit: str | None = None) -> StoredModel:
+    """Find a model and say what it is. One that is too large to load, or to train in full, is not downloaded.
+
+    `commit` takes the place of the revision that the name of a Hub model gives or implies.
+    """
     name, folder, run, unfinished = str(name), Path(name), None, None
     if folder.is_dir():
         run = read_run(folder)
@@ -170,10 +211,14 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None) -> Sto
         config, is_stock = read_config(folder / "config.json", name, to_train_on)
     elif folder.exists():
         raise UsageError(f"{name} is a file. A model is the folder that holds config.json and the weights.")
-    elif hub.could_be_hub_id(name):
+    elif hub.could_be_hub_model(name):
         try:
-            config, is_stock = read_config(hub.download_config(name), name, to_train_on)
-            folder = hub.download_model(name)
+            config_file = hub.download_config(hub.at_commit(name, commit))
+            config, is_stock = read_config(config_file, name, to_train_on)
+            folder = hub.download_model(hub.at_commit(name, commit))
+            commit = folder.name
+            if folder != config_file.parent:  # the branch has moved on since its config alone was cached
+                config, is_stock = read_config(folder / "config.json", name, to_train_on)
         except hub.HubError as error:
             other = "" if name == GPT2_MODEL else f", or another Hub model, such as --model {GPT2_MODEL}"
             raise Unavailable(
@@ -182,12 +227,29 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None) -> Sto
             ) from error
     else:
         raise UsageError(f"The model folder {name} does not exist. `gptcli pretrain --out {name}` would make it.")
-    model = StoredModel(name, folder, config, is_stock, run, unfinished)
+    model = StoredModel(name, folder, config, is_stock, run, unfinished, commit)
     if not unfinished:
         model.weight_files()
     elif run and run.command == "pretrain" and config.pretraining_tokens is not None:
         config.pretraining_tokens += unfinished.tokens
     return model
+
+
+def _find_as_it_was(
+    name: str, commit: str | None, wanted: str | None, to_train_on: torch.device | None = None
+) -> StoredModel:
+    """Find the commit of a Hub model that has the wanted fingerprint, or else the model as it is today.
+
+    Runs of version 0.2 recorded no commit, so every one in the cache is tried.
+    """
+    if hub.could_be_hub_model(name):
+        recorded = [commit] if commit else []
+        for candidate in dict.fromkeys(recorded + hub.cached_commits(name)):
+            with suppress(UsageError):
+                model = find_model(name, to_train_on, candidate)
+                if model.fingerprint == wanted:
+                    return model
+    return find_model(name, to_train_on)
 
 
 def find_start(
@@ -197,15 +259,23 @@ def find_start(
     to_train_on: torch.device | None,
     identity_with: Callable[[StoredModel], Identity],
 ) -> StoredModel:
-    """A run that began from an unfinished one goes on from its own copy, however far that one has come since."""
+    """A run goes on from the model that it began with, even if that has trained on since, or moved on in the Hub."""
     earlier, kept = read_run(out), out / KEPT_START
-    if earlier is None or earlier.inputs.model_step is None or (overwrite and earlier.status == "finished"):
+    if earlier is None or (overwrite and earlier.status == "finished"):
         return find_model(name, to_train_on)
-    if not _has_config(kept) or Path(name).resolve() != Path(earlier.inputs.model or "").resolve():
+    inputs = earlier.inputs
+    if Path(name).resolve() != Path(inputs.model or "").resolve():
         return find_model(name, to_train_on)
-    model = find_model(kept)
-    weights = Unfinished(earlier.inputs.model_step, 0, model.weight_files()[0].read_bytes())
-    model = replace(model, name=str(name), unfinished=weights)
+    if inputs.model_step is not None and _has_config(kept):
+        model = find_model(kept)
+        weights = Unfinished(inputs.model_step, 0, model.weight_files()[0].read_bytes())
+        model = replace(model, name=str(name), unfinished=weights)
+    elif hub.could_be_hub_model(str(name)):
+        model = _find_as_it_was(
+            str(name), getattr(inputs, "model_commit", None), earlier.fingerprints.get("starting model"), to_train_on
+        )
+    else:
+        return find_model(name, to_train_on)
     starts_anew = overwrite and differences(earlier, identity_with(model))
     return find_model(name, to_train_on) if starts_anew else model
 
@@ -217,7 +287,7 @@ def _has_config(folder: Path) -> bool:
 def find_tokenizer(name: str | Path) -> Tokenizer:
     if Path(name).is_dir():
         return Tokenizer.load(Path(name), str(name))
-    if not hub.could_be_hub_id(str(name)) or Path(name).exists():
+    if not hub.could_be_hub_model(str(name)):
         raise UsageError(f"--tokenizer takes a Hub id or a folder with tokenizer.json, and {name} is neither.")
     try:
         return Tokenizer.load(hub.download_model(str(name), weights=False), str(name))
@@ -234,7 +304,20 @@ def tokenizer_for_run(tokenizer: Tokenizer, run: RunFolder) -> Tokenizer:
 
 
 def refuse_writing_over(model: StoredModel, out: Path) -> None:
-    if model.folder == out / KEPT_START and model.unfinished:
+    """Refuse an `out` that holds the model, or any model that it needs."""
+    if not out.is_dir():
         return
-    if model.folder.resolve() == out.resolve() or out.resolve() / "checkpoints" in model.folder.resolve().parents:
-        raise UsageError(f"--out {out} is where the model itself lies. Use another --out.")
+    own_copy = out / KEPT_START if model.unfinished and model.folder == out / KEPT_START else None
+    for needed in model.with_bases():
+        if own_copy and needed.folder.is_relative_to(own_copy):
+            continue  # the run is being resumed, which keeps that
+        files = [needed.folder / "config.json", *([] if needed.unfinished else needed.weight_files())]
+        if any(_is_replaced_with(out, file.resolve()) or _is_replaced_with(out, file) for file in files):
+            what = "the model itself" if needed is model else f"a model that {model.name} is a LoRA on"
+            raise UsageError(f"--out {out} is where {what} lies, and even --overwrite keeps it. Use another --out.")
+
+
+def _is_replaced_with(out: Path, file: Path) -> bool:
+    """`samefile` sees through links, and through other spellings on a disk that ignores case."""
+    folder, checkpoints = file.parent.resolve(), out / "checkpoints"
+    return folder.samefile(out) or (checkpoints.is_dir() and any(map(checkpoints.samefile, folder.parents)))

@@ -1,17 +1,25 @@
 """Downloads from the Hugging Face Hub that fail in seconds, not minutes, when there is no network."""
 
+import logging
 import re
+import ssl
 import threading
+import urllib.parse
+import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from gptcli.errors import UsageError
 from gptcli.system.files import TOKENIZER_FILES, WEIGHT_FILES, has_tokenizer, weight_files
 
+log = logging.getLogger(__name__)
 Dataset = Any  # datasets.Dataset, which takes a second to import
 PROBE_SECONDS = 4
+OUTPUT_LAYER_FILE = "output_layer.safetensors"  # of an exported classifier, whose stock class has no place for it
+_LOG_IN = "log in with `hf auth login`"
 
 
 class HubError(Exception):
@@ -25,42 +33,78 @@ def could_be_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_local
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Split NAME@REVISION. The revision is a branch, a tag or a commit."""
+    match = re.fullmatch(r"([^@]+)@(\w[\w.-]*(?:/\w[\w.-]*)*)", name)
+    return (match[1], match[2]) if match else (name, None)
+
+
+def could_be_hub_model(name: str) -> bool:
+    return could_be_hub_id(split_revision(name)[0]) and not Path(name).exists()
+
+
+def at_commit(name: str, commit: str | None) -> str:
+    return f"{split_revision(name)[0]}@{commit}" if commit else name
+
+
+def cached_commits(name: str) -> list[str]:
+    """Return the commits of a model whose weights are on this machine."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=split_revision(name)[0], repo_type="model"))
+    return [folder.name for folder in sorted(repository.glob("snapshots/*")) if _has_all_weights(folder)]
+
+
 def why_unreachable() -> str | None:
     """Return None if the Hub answers. The client libraries retry for 23 s or wait for ever, so ask once first."""
     from huggingface_hub import constants, get_session
 
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
-    answered = threading.Event()
+    faults: SimpleQueue[Exception | None] = SimpleQueue()
 
     def ask() -> None:
-        with suppress(Exception):
+        try:
             get_session().head(constants.ENDPOINT, timeout=PROBE_SECONDS)
-            answered.set()
+            faults.put(None)
+        except Exception as error:
+            faults.put(error)
 
-    probe = threading.Thread(target=ask, daemon=True)  # a thread, because no timeout covers a DNS lookup
-    probe.start()
-    probe.join(PROBE_SECONDS)
-    return None if answered.is_set() else "the Hub cannot be reached"
+    threading.Thread(target=ask, daemon=True).start()  # a thread, because no timeout covers a DNS lookup
+    try:
+        fault = faults.get(timeout=PROBE_SECONDS)
+    except Empty as no_answer:
+        fault = no_answer
+    if fault is None:
+        return None
+    if certificate := _certificate_fault(fault):
+        return certificate
+    address = urllib.parse.urlsplit(constants.ENDPOINT)
+    proxies = {address.scheme, "all"} & urllib.request.getproxies().keys()
+    if proxies and not urllib.request.proxy_bypass(address.netloc):
+        variable = f"{max(proxies).upper()}_PROXY"  # its value is not shown, as it may hold a password
+        return f"the Hub cannot be reached through the proxy ({str(fault) or 'no answer'}). Check {variable}"
+    return "the Hub cannot be reached"
 
 
 def download_model(name: str, *, weights: bool = True) -> Path:
-    """Return the folder of a Hub model. A cached copy is used as it is, without a network call.
+    """Return the folder of a Hub model, which is named for its commit. A cached copy needs no network call.
 
     Files are asked for by name, because a mirror or a proxy may serve them and have no listing.
     """
-    from huggingface_hub import try_to_load_from_cache
-
     for file in ("tokenizer.json", "merges.txt"):
-        cached = try_to_load_from_cache(name, file)
-        if isinstance(cached, str) and (not weights or _has_all_weights(Path(cached).parent)):
-            return Path(cached).parent
+        if (cached := _cached(name, file)) and (not weights or _has_all_weights(cached.parent)):
+            return cached.parent
     if reason := why_unreachable():
         raise HubError(reason)
-    found = [path for file in ("config.json", *TOKENIZER_FILES) if (path := _download(name, file))]
+    files = ("config.json", "chat_template.jinja", *TOKENIZER_FILES)
+    found = [path for file in files if (path := _download(name, file))]
     if not found or not has_tokenizer(found[-1].parent):
         raise HubError("it has no tokenizer.json, and no merges.txt")
     folder = found[-1].parent
+    if weights:
+        _download(name, OUTPUT_LAYER_FILE)
     if weights and any(_download(name, file) for file in WEIGHT_FILES):
         for shard in weight_files(folder):
             if not shard.exists():
@@ -73,24 +117,32 @@ def _has_all_weights(folder: Path) -> bool:
     return bool(files) and all(path.exists() for path in [folder / "config.json", *files])
 
 
+def _cached(name: str, file: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = split_revision(name)
+    found = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
 def _download(name: str, file: str) -> Path | None:
     """Return None if the model has no such file."""
     from huggingface_hub import hf_hub_download
 
+    repository, revision = split_revision(name)
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(repository, file, revision=revision))
     except Exception as error:
-        if _status(error) == 404:  # not by the error's class: a mirror's 404 looks like a lost connection
+        # By the status and not by the error's class: a mirror's 404 looks like a lost connection.
+        if _status(error) == 404 and not _refusal(error):
             return None
         raise HubError(_explain(error)) from error
 
 
 def download_config(name: str) -> Path:
     """Fetch config.json alone, so that a model of the wrong kind is refused before its weights are downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-        return Path(cached)
+    if cached := _cached(name, "config.json"):
+        return cached
     if reason := why_unreachable():
         raise HubError(reason)
     if (path := _download(name, "config.json")) is None:
@@ -131,13 +183,16 @@ def upload_model(folder: Path, files: Sequence[str], name: str, *, private: bool
     api = HfApi()
     try:
         repository = api.create_repo(name, private=private, exist_ok=True)
-        would_be_seen = private and not api.model_info(repository.repo_id).private
+        is_private = api.model_info(repository.repo_id).private
+        would_be_seen = private and not is_private
         if not would_be_seen:
             api.upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=list(files))
     except Exception as error:
         raise HubError(_explain(error)) from error
     if would_be_seen:
         raise UsageError(f"{name} exists and is public, so nothing was uploaded. Name another, or add --public.")
+    if is_private and not private:  # opening it would also publish all that it held before
+        log.warning(f"{name} was already private, and still is. To make it public, go to {repository}/settings.")
     return str(repository)
 
 
@@ -155,6 +210,12 @@ def _offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE, config.HF_HUB_OFFLINE = earlier
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def _status(error: BaseException) -> int | None:
     for link in (error, error.__cause__):
         if status := getattr(getattr(link, "response", None), "status_code", None):
@@ -162,7 +223,38 @@ def _status(error: BaseException) -> int | None:
     return None
 
 
+def _refusal(error: BaseException) -> str | None:
+    """Say why the Hub gives nothing of a repository, where its library can tell."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    for cause in _causes(error):
+        if isinstance(cause, GatedRepoError):
+            return f"it is gated. Accept its terms on its page on the Hub, and {_LOG_IN}"
+        if isinstance(cause, RepositoryNotFoundError):
+            return f"the Hub has nothing of that name that you may see. Check the spelling or, if private, {_LOG_IN}"
+        if isinstance(cause, RevisionNotFoundError):
+            return "it has no such revision. After the @ comes one of its branches, tags or commits"
+    return None
+
+
+def _certificate_fault(error: BaseException) -> str | None:
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return (
+                f"the Hub's certificate is not trusted ({getattr(cause, 'verify_message', cause)}). "
+                "If your network inspects HTTPS, set SSL_CERT_FILE to the file of its certificates"
+            )
+    return None
+
+
 def _explain(error: BaseException) -> str:
-    if status := _status(error):
+    if known := _refusal(error) or _certificate_fault(error):
+        return known
+    status = _status(error)
+    if status in (401, 403):
+        return f"the Hub answered {status}. Check the name, and {_LOG_IN} with a token that allows this"
+    if status == 407:
+        return "the proxy wants a name and a password (407). Put them in HTTPS_PROXY"
+    if status:
         return f"the Hub answered {status}"
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -143,6 +143,11 @@ def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(pretrain
     assert hub.files
 
 
+def test_public_says_that_a_private_repository_stays_private(pretrained, hub):
+    said = run("export", pretrained, "--out", "stock", "--push-to-hub", "someone/model", "--public").stderr
+    assert "already private, and still is" in said and hub.files
+
+
 def test_even_overwrite_keeps_a_readme_that_is_not_an_exports(pretrained):
     Path("README.md").write_text("mine")
     assert "README.md is not an export's" in error_of("export", pretrained, "--out", ".", "--overwrite")

@@ -2,27 +2,39 @@
 
 import hashlib
 import shutil
+import socket
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers as hf
 
-from tests.support import error_of, run, run_json
+from tests.support import MICRO, error_of, run, run_json
 
 GREEDY = ["the cat", "--temperature", 0, "--max-new-tokens", 9]
+FIRST, SECOND = "1" * 40, "2" * 40
 
 
 class FilesOnly(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        repository, _, name = self.path.partition("/resolve/")
-        path = self.server.folder / name.partition("/")[2]
+        repository, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = self.server.branches.get(revision, revision)
+        if repository in self.server.refusals:
+            self.refuse(*self.server.refusals[repository])
+            return
+        if name and commit not in self.server.commits:
+            self.refuse(404, "RevisionNotFound")
+            return
+        path = Path(self.server.commits.get(commit, ""), name)
         is_there = repository == "/someone/model" and path.is_file()
         body = path.read_bytes() if is_there else b""
         self.send_response(200 if is_there else 404)
-        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("Content-Length", str(len(body)))
         if is_there:
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
@@ -34,6 +46,11 @@ class FilesOnly(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD
 
+    def refuse(self, status, code):
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+
     def log_message(self, *words):
         pass
 
@@ -42,7 +59,8 @@ class FilesOnly(BaseHTTPRequestHandler):
 def hub(pretrained, tmp_path, monkeypatch):
     run("export", pretrained, "--out", "served")
     with ThreadingHTTPServer(("127.0.0.1", 0), FilesOnly) as server:
-        server.folder, server.asked = tmp_path / "served", []
+        server.commits, server.branches = {FIRST: tmp_path / "served"}, {"main": FIRST}
+        server.refusals, server.asked = {}, []
         address = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": address,
@@ -82,3 +100,58 @@ def test_a_download_that_lacks_a_shard_says_so_and_is_completed_later(hub):
 
 def test_a_name_that_the_hub_does_not_have_is_refused(hub):
     assert "no config.json under that name" in error_of("generate", "someone/other", "text")
+
+
+@pytest.fixture
+def second_commit(hub, corpus, tmp_path):
+    run("pretrain", corpus, "--model", "served", "--steps", 1, "--batch-size", 2, "--lr", 0.1, "--out", "later")
+    run("export", "later", "--out", "served-later")
+    hub.commits[SECOND] = tmp_path / "served-later"
+
+
+def test_a_revision_is_a_branch_or_a_commit(hub, second_commit, corpus):
+    hub.branches["step-2"] = SECOND
+    names = ["served", "later", "someone/model", "someone/model@step-2", f"someone/model@{SECOND}"]
+    Path("text.txt").write_text("the cat is good.")
+    first, second, *served = (run_json("eval", name, "--text", "text.txt")["metrics"]["loss"] for name in names)
+    assert first != second and served == [first, second, second]
+    assert "no such revision" in error_of("generate", "someone/model@step-3")
+    run("pretrain", corpus, *MICRO, "--steps", 1, "--tokenizer", "someone/model@step-2")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (401, "GatedRepo", "gated"),
+        (403, "GatedRepo", "gated"),
+        (401, "RepoNotFound", "spelling"),
+        (404, "RepoNotFound", "spelling"),
+    ],
+)
+def test_a_gated_model_is_told_from_a_mistyped_one(hub, status, code, said):
+    hub.refusals["/someone/other"] = status, code
+    error = error_of("generate", "someone/other")
+    assert [word for word in ("gated", "spelling") if word in error] == [said] and "hf auth login" in error
+
+
+def test_a_certificate_fault_is_named(hub, monkeypatch):
+    def distrust(*arguments, **options):
+        raise ssl.SSLCertVerificationError("self-signed certificate")
+
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"https://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr(ssl.SSLSocket, "do_handshake", distrust)
+    error = error_of("generate", "someone/model")
+    assert "self-signed certificate" in error and "SSL_CERT_FILE" in error
+
+
+def test_a_proxy_fault_is_named_without_its_password(hub, monkeypatch):
+    with socket.socket() as deaf:  # holds a port, and takes no connection
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        huggingface_hub.close_session()  # a session reads the proxy once
+        try:
+            error = error_of("generate", "someone/model")
+        finally:
+            huggingface_hub.close_session()
+    assert "through the proxy" in error and "HTTP_PROXY" in error and "secret" not in error

@@ -1,0 +1,45 @@
+"""A LoRA needs its base model, so nothing may replace that, and a copy of the LoRA has to bring it along."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import error_of, run, run_json, weights_of, write_task
+
+
+@pytest.fixture
+def lora():
+    return ["finetune", "--train", write_task("a.csv", "classification", 20), "--steps", 2, "--lora", 2]
+
+
+def test_no_command_writes_over_a_model_that_its_input_needs(pretrained, corpus, lora):
+    shutil.copytree(pretrained, "lm")
+    Path("link").symlink_to("lm")
+    run(*lora, "--model", "lm", "--out", "first")
+    run(*lora, "--model", "first", "--out", "second")
+    for command in (
+        [*lora, "--model", "first", "--out", "lm"],
+        [*lora, "--model", "second", "--out", "first"],
+        [*lora[:-2], "--model", "second", "--out", "link"],
+        ["pretrain", corpus, "--model", "second", "--steps", 1, "--out", "lm"],
+    ):
+        assert "is a LoRA on" in error_of(*command, "--overwrite")
+    assert weights_of("lm") == weights_of(pretrained) and run_json("eval", "second")["examples"]
+
+
+def test_an_export_does_not_replace_its_base_nor_advise_that(pretrained, lora):
+    run("export", pretrained, "--out", "base")
+    before = weights_of("base")
+    run(*lora, "--model", "base", "--out", "run")
+    assert "add --overwrite" not in error_of("export", "run", "--out", "base")
+    assert "is a LoRA on" in error_of("export", "run", "--out", "base", "--overwrite")
+    assert weights_of("base") == before
+
+
+def test_a_model_of_links_keeps_the_files_that_they_lead_to(pretrained, lora):
+    shutil.copytree(pretrained, "lm")
+    Path("links").mkdir()
+    for file in Path("lm").iterdir():
+        Path("links", file.name).symlink_to(file.resolve())
+    assert "the model itself" in error_of(*lora, "--model", "links", "--out", "lm", "--overwrite")
