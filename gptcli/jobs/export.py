@@ -2,32 +2,46 @@
 
 import logging
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
+from transformers import AutoTokenizer, TokenizersBackend
 
-from gptcli.errors import UsageError
-from gptcli.model import GptcliConfig, GptcliForCausalLM
+from gptcli.errors import RunError, UsageError
+from gptcli.jobs.export_check import Case, cases_of, check_export
 from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights import stock
-from gptcli.model.weights.stock import has_stock_classifier, write_decoder
 from gptcli.results import ExportResult
 from gptcli.runs.models import StoredModel, find_model, refuse_writing_over
-from gptcli.runs.saving import export_card, generation_config, special_token_ids, without_progress_bars
+from gptcli.runs.saving import export_card, generation_config, save_tokenizer, special_token_ids, without_progress_bars
 from gptcli.system import hub
-from gptcli.system.files import write_json
+from gptcli.system.files import read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
+_SCRATCH = ".partial-export"
+_TOKENIZER_MODULE = "tokenization_as_saved"
+_TOKENIZER_SOURCE = '''from transformers import TokenizersBackend
+
+
+class TokenizerAsSaved(TokenizersBackend):
+    """Takes all of its rules from tokenizer.json. Without trust_remote_code, TokenizersBackend does the same."""
+'''
 _FILES = (
     "model.safetensors",
+    hub.OUTPUT_LAYER_FILE,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    f"{_TOKENIZER_MODULE}.py",
     "README.md",
 )
+# Transformers would read these along with the export, which would then not be the model that was checked.
+_FILES_IN_THE_WAY = ("adapter_config.json", "added_tokens.json", "chat_template.jinja", "special_tokens_map.json")
 
 
 def export(
@@ -39,56 +53,120 @@ def export(
     public: bool = False,
     overwrite: bool = False,
 ) -> ExportResult:
-    """Write stock files: OpenAIGPT, GPT2 or the decoder's own. `language_model` leaves out any task head."""
+    """Write stock files: OpenAIGPT, GPT2 or the decoder's own. `language_model` leaves out any task head.
+
+    The files are kept only if the stock classes get the same token ids and logits from them as gptcli does.
+    """
     stored, out = find_model(model), Path(out)
     log.info(stored.describe())
     with_head = stored.config.task_format is not None and not language_model
     _check_has_stock_form(stored, with_head)
     refuse_writing_over(stored, out)
-    if out.is_file() or (out / "run.json").exists():
-        raise UsageError(f"{out} is a file or a run folder. Use another --out.")
-    if not overwrite and (present := [name for name in _FILES if (out / name).exists()]):
-        raise UsageError(f"{out} already has {present[0]}. Use another --out, or add --overwrite.")
-    if (card := out / "README.md").exists() and b"made with gptcli" not in card.read_bytes():
-        raise UsageError(f"{card} is not an export's, and even --overwrite keeps it. Move it, or use another --out.")
-
-    loaded = stored.language_model(**special_token_ids(stored.tokenizer, for_task=False))
-    config = stored.config if with_head else loaded.config
-    head = stored.weights()["score.weight"] if with_head else None
+    _check_may_write(out, overwrite)
     if with_head and stored.long_text == "both":
         log.warning("A stock tokenizer cannot keep both ends of a long text. With truncation=True, it keeps the head.")
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".partial") as scratch:
-        folder = Path(scratch)
-        architecture = _write_model(loaded, config, head, folder)
-        generation_config(loaded.config).save_pretrained(folder)
-        max_length = stored.max_length if with_head else config.n_positions
-        stored.tokenizer.save(
-            folder, max_length, for_task=with_head, trims=with_head, keeps_tail=stored.long_text == "tail"
-        )
-        (folder / "README.md").write_text(export_card(config, stored.run, push_to_hub or out.name), encoding="utf-8")
-        shutil.copymode(folder / "config.json", folder / "model.safetensors")
+
+    with _scratch_in(out) as folder:
+        architecture, cases = _write_files(stored, with_head, folder, push_to_hub or out.name)
+        check_export(folder, cases, with_head, stored.name)
         for name in _FILES:
-            (folder / name).replace(out / name)
+            if (folder / name).exists():
+                (folder / name).replace(out / name)
+            else:
+                (out / name).unlink(missing_ok=True)  # an earlier export's
     try:
         url = hub.upload_model(out, _FILES, push_to_hub, private=not public) if push_to_hub else None
     except hub.HubError as error:
-        raise UsageError(
-            f"The export is in {out}, but it could not be uploaded: {error}. "
-            "Check the name, and log in with `hf auth login`."
-        ) from error
+        raise UsageError(f"The export is in {out}, but it could not be uploaded: {error}.") from error
     return ExportResult(out=str(out), architecture=architecture, url=url)
 
 
-def _write_model(model: GptcliForCausalLM, config: GptcliConfig, head: Tensor | None, folder: Path) -> str:
+@contextmanager
+def _scratch_in(out: Path) -> Iterator[Path]:
+    """Yield a folder to write in. Whatever happens, it goes, and so do new folders around it that stayed empty."""
+    scratch = out / _SCRATCH
+    new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed export left
+        scratch.mkdir(parents=True)
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in new_folders:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _write_files(stored: StoredModel, with_head: bool, folder: Path, name: str) -> tuple[str, list[Case]]:
+    """Return the name of the stock class, and the cases to check it on. The model is freed before that is loaded."""
+    tokenizer = stored.tokenizer
+    model = stored.task_model() if with_head else stored.language_model(**special_token_ids(tokenizer, for_task=False))
+    config, cases = model.config, cases_of(stored, model, with_head)
+    with _writing(folder / "model.safetensors"):
+        architecture = _write_model(model, with_head, folder)
+    with _writing(folder / "generation_config.json"):
+        generation_config(config).save_pretrained(folder)
+    with _writing(folder / "tokenizer.json"):
+        if with_head:
+            save_tokenizer(
+                tokenizer, config, folder, stored.max_length, trims=True, keeps_tail=stored.long_text == "tail"
+            )
+            _keep_tokenizer_as_saved(folder)
+        else:
+            save_tokenizer(tokenizer, config, folder, config.n_positions)
+    with _writing(folder / "README.md"):
+        write_text(folder / "README.md", export_card(config, stored.run, stored.name, name))
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", weights)  # safetensors writes for the owner alone
+    return architecture, cases
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Name the file in an error, as it would have been called outside the scratch folder."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        file = path.parent.with_name(Path(getattr(error, "filename", None) or path).name)
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"Cannot write {file}: {cause}. Free some disk space, or use another --out.") from error
+
+
+def _write_model(model: Any, with_head: bool, folder: Path) -> str:
     if isinstance(model.transformer, StockDecoder):
+        head = model.score.weight if with_head else None
         with without_progress_bars():
-            return write_decoder(model.transformer, config, head, folder)
-    weights = model.state_dict() | ({} if head is None else {"score.weight": head})
-    save_file(stock.weights_to_stock(weights, config), folder / "model.safetensors", {"format": "pt"})
-    stock_config = stock.config_to_stock(config)
-    write_json(folder / "config.json", stock_config)
+            return stock.write_decoder(model.transformer, model.config, head, folder)
+    weights = stock.weights_to_stock(model.state_dict(), model.config)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    stock_config = stock.config_to_stock(model.config)
+    with _writing(folder / "config.json"):
+        write_json(folder / "config.json", stock_config)
     return stock_config["architectures"][0]
+
+
+def _keep_tokenizer_as_saved(folder: Path) -> None:
+    """For some families, such as Qwen2, AutoTokenizer ignores the class that is named and makes its own normalizer.
+
+    It leaves alone a folder with an `auto_map`. The module named there is read only under `trust_remote_code=True`.
+    """
+    if type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) is TokenizersBackend:
+        return
+    write_text(folder / f"{_TOKENIZER_MODULE}.py", _TOKENIZER_SOURCE)
+    auto_map = {"AutoTokenizer": [None, f"{_TOKENIZER_MODULE}.TokenizerAsSaved"]}
+    write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | {"auto_map": auto_map})
+
+
+def _check_may_write(out: Path, overwrite: bool) -> None:
+    if out.is_file() or (out / "run.json").exists():
+        raise UsageError(f"{out} is a file or a run folder. Use another --out.")
+    for path in (out / name for name in _FILES_IN_THE_WAY):
+        if path.exists():
+            raise UsageError(f"{path} is another model's, and would change the export. Move it, or use another --out.")
+    if (card := out / "README.md").exists() and b"made with gptcli" not in card.read_bytes():
+        raise UsageError(f"{card} is not an export's, and even --overwrite keeps it. Move it, or use another --out.")
+    if not overwrite and (present := [name for name in _FILES if (out / name).exists()]):
+        raise UsageError(f"{out} already has {present[0]}. Use another --out, or add --overwrite.")
 
 
 def _check_has_stock_form(stored: StoredModel, with_head: bool) -> None:
@@ -98,7 +176,7 @@ def _check_has_stock_form(stored: StoredModel, with_head: bool) -> None:
             f"{stored.name} is an LSTM, which has no stock equivalent. It loads after `import gptcli.model`."
         )
     is_regression = config.problem_type == "regression"
-    is_plain = config.task_format in ("classification", "entailment") and has_stock_classifier(config)
+    is_plain = config.task_format in ("classification", "entailment") and stock.has_stock_classifier(config)
     if with_head and (is_regression or not is_plain):
         raise UsageError(
             f"{stored.name} has a {'regression' if is_regression else config.task_format} head, which has no stock "

@@ -14,6 +14,7 @@ from gptcli.model import GptcliConfig
 from gptcli.model.backbone import GptcliPreTrainedModel
 from gptcli.results import FinetuneResult, PretrainResult, format_metric
 from gptcli.runs.record import RunRecord
+from gptcli.system import hub
 from gptcli.system.templates import render
 
 ADAPTER_FILE = "adapter.safetensors"
@@ -64,13 +65,25 @@ def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]
 
 
 def run_card(config: GptcliConfig, result: PretrainResult | FinetuneResult, settings: Any, rates: str) -> str:
-    return render("card.md", config=config, result=result, settings=settings, rates=rates, metric=format_metric)
+    base = result.model if isinstance(result, FinetuneResult) and settings.pretrained else None
+    return _card(config, result, base, settings=settings, rates=rates)
 
 
-def export_card(config: GptcliConfig, run: RunRecord | None, name: str) -> str:
+def export_card(config: GptcliConfig, run: RunRecord | None, source: str, name: str) -> str:
+    """`source` is the model that was exported, and `name` what the export is called."""
     result: PretrainResult | FinetuneResult | None = None
     if run and run.result and run.command == "pretrain":
         result = PretrainResult(**run.result)
     elif run and run.result and config.task_format:
         result = FinetuneResult(**run.result)
-    return render("card.md", config=config, result=result, quoted_name=repr(name), metric=format_metric)
+    base, commit = (run.inputs.model, getattr(run.inputs, "model_commit", None)) if run else (source, None)
+    is_from_scratch = run is not None and not run.settings.get("pretrained", True)
+    return _card(config, result, None if is_from_scratch else base, commit, quoted_name=repr(name))
+
+
+def _card(config: GptcliConfig, result: Any, base: str | None, commit: str | None = None, **values: Any) -> str:
+    is_on_hub = base is not None and (commit is not None or ("/" in base and hub.could_be_hub_model(base)))
+    if base is not None:  # a card may be published, so it gives a folder's name and not its path
+        base = hub.at_commit(base, commit) if is_on_hub else Path(base).resolve().name
+    values |= {"base": base, "hub_id": hub.split_revision(base)[0] if base and is_on_hub else None}
+    return render("card.md", config=config, result=result, metric=format_metric, **values)

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
@@ -13,6 +15,7 @@ from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
 from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights.decoder_config import stock_config_of
+from gptcli.system.hub import OUTPUT_LAYER_FILE
 
 NORM_OF_TYPE: dict[str, Any] = {"openai-gpt": "post", "gpt2": "pre"}
 _OPENAI_NAMES = {"wte": "tokens_embed", "wpe": "positions_embed"}
@@ -87,16 +90,31 @@ def read_decoder(folder: Path, config: GptcliConfig, name: str) -> dict[str, Ten
     except Exception as error:
         raise UsageError(f"The weights of {name} are damaged, or do not fit its config.json.") from error
     model, report = loaded
-    faults = [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    head = model.get_output_embeddings()
+    head_name = next(name for name, module in model.named_modules() if module is head)
+    missing = sorted(report["missing_keys"])
+    if missing and all(key.startswith(f"{head_name}.") for key in missing):
+        _load_output_layer(head, folder / OUTPUT_LAYER_FILE, name)
+        missing = []
+    faults = [f"{key} is missing" for key in missing]
     faults += [f"{key} has no place" for key in sorted(report["unexpected_keys"]) if key != "score.weight"]
     if faults:
         raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(faults[:3])}.")
 
     weights = model.base_model.state_dict(prefix="transformer.decoder.")
-    head = model.get_output_embeddings()
     if head.weight is not model.get_input_embeddings().weight or head.bias is not None:
         weights |= head.state_dict(prefix="transformer.lm_head.")
     return weights
+
+
+def _load_output_layer(layer: torch.nn.Module, path: Path, name: str) -> None:
+    try:
+        layer.load_state_dict(load_file(path))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise UsageError(
+            f"{name} has no output layer that can be read, as happens with a stock classifier. Give the run that "
+            "it was exported from, or export that again, or give the language model that it was fine-tuned from."
+        ) from error
 
 
 def has_stock_classifier(config: GptcliConfig) -> bool:
@@ -106,7 +124,8 @@ def has_stock_classifier(config: GptcliConfig) -> bool:
 def write_decoder(backbone: StockDecoder, config: GptcliConfig, head: Tensor | None, folder: Path) -> str:
     """Write the weights and config.json, and return the name of the stock class."""
     keys = ["bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tokens", "finetune_lr"]
-    keys += ["id2label", "label2id", "problem_type"] * (head is not None)
+    if head is not None:
+        keys += ["id2label", "label2id", "problem_type"]
     changes: dict[str, Any] = {key: getattr(config, key) for key in keys}
     model = backbone.as_stock(AutoModelForCausalLM if head is None else AutoModelForSequenceClassification, **changes)
     if head is not None:
@@ -114,4 +133,6 @@ def write_decoder(backbone: StockDecoder, config: GptcliConfig, head: Tensor | N
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UsageError(f"{type(model).__name__} has another kind of head. Export without it: --language-model.")
     model.save_pretrained(folder, max_shard_size="1TB")
+    if head is not None and backbone.lm_head is not None:  # fine-tuning the export again needs it
+        save_file(backbone.lm_head.state_dict(), folder / OUTPUT_LAYER_FILE)
     return type(model).__name__
