@@ -29,7 +29,7 @@ def save_tokenizer(folder, *, adds_start=False, metaspace=False, added=(), norma
     backend.train_from_iterator([prose(20)], trainer)
     backend.add_tokens([AddedToken(token, normalized=normalized) for token in added])
     if adds_start:
-        backend.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 1)])
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer = hf.TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **config)
     tokenizer.save_pretrained(folder)
     return len(tokenizer)

@@ -15,12 +15,15 @@ class Wrapping(NamedTuple):
 
 
 def read_template(backend: tokenizers.Tokenizer) -> Wrapping:
-    """See what a tokenizer puts around a pair of texts, whatever kind of post-processor does it."""
+    """See what a tokenizer puts around texts, whatever kind of post-processor does it."""
     text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0})).encode("text")
-    pair = backend.post_process(text, text)
-    first, second = (place for place, is_added in enumerate(pair.special_tokens_mask) if not is_added)
-    ids = tuple(pair.ids)
-    return Wrapping(opening=ids[:first], between=ids[first + 1 : second], closing=ids[second + 1 :])
+    lone, pair = backend.post_process(text), backend.post_process(text, text)
+    places = [place for place, is_added in enumerate(pair.special_tokens_mask) if not is_added]
+    return Wrapping(
+        opening=tuple(lone.ids[: lone.special_tokens_mask.index(0)]),  # a language model's may have no rule for pairs
+        between=tuple(pair.ids[places[0] + 1 : places[-1]]),
+        closing=tuple(pair.ids[places[-1] + 1 :]),
+    )
 
 
 def write_template(backend: tokenizers.Tokenizer, wrapping: Wrapping, *, always_pair: bool = False) -> None:
