@@ -26,7 +26,11 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*\[\]|$~]|(?<!\w)_|_(?!\w))", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+    line = html.escape(" ".join(text.split()), quote=False)
+    line = re.sub(r"([\\`*\[\]|$~]|(?<!\w)_|_(?!\w))", r"\\\1", line)
+    # These mean something only at an end: a heading or its closing marks, a list, a rule, and a numbered list.
+    line = re.sub(r"^(?=#|[-+] |-[- ]+$|=+$)|(?<= )(?=#+$)", r"\\", line)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)
 
 
 def _latex(text: str) -> str:
