@@ -78,15 +78,18 @@ class Metric:
     highest: float = 1
     sign: int = 1  # -1 where less is better
     scale: int = 100  # fractions are shown × 100, and anything else in its own unit
+    digits: str = "z.1f"
 
     @property
     def is_fraction(self) -> bool:
         return self.scale == 100
 
-    def clip_difference(self, difference: float) -> float:
-        """Two scores cannot be further apart than the ends of their range."""
-        span = self.highest - self.lowest
-        return min(max(difference, -span), span)
+    def format(self, value: float) -> str:
+        return format(self.scale * value, self.digits)
+
+    @property
+    def span(self) -> float:
+        return self.highest - self.lowest
 
 
 METRICS = {
@@ -97,8 +100,8 @@ METRICS = {
     "matthews_correlation": Metric("Matthews", _matthews, lowest=-1),
     "pearson": Metric("Pearson", _pearson, lowest=-1),
     "spearmanr": Metric("Spearman", _spearman, lowest=-1),
-    "rmse": Metric("RMSE", _rmse, highest=math.inf, sign=-1, scale=1),
-    "bits_per_byte": Metric("bits per byte", _bits_per_byte, highest=math.inf, sign=-1, scale=1),
+    "rmse": Metric("RMSE", _rmse, highest=math.inf, sign=-1, scale=1, digits=".4g"),
+    "bits_per_byte": Metric("bits per byte", _bits_per_byte, highest=math.inf, sign=-1, scale=1, digits="z.3f"),
 }
 _ANY_FRACTION = Metric("score", _accuracy, lowest=-1)  # such as an average over tasks
 

@@ -44,7 +44,9 @@ def list_recipes() -> dict[str, dict[str, str]]:
 def locate_recipe(name: str) -> tuple[RecipeKind, Path]:
     if Path(name).is_file():
         keys = read_recipe(_AnyRecipe, Path(name)).model_fields_set
-        return "task" if "format" in keys else "study" if keys & {"tasks", "include"} else "preset", Path(name)
+        if "format" in keys:
+            return "task", Path(name)
+        return "study" if keys & {"tasks", "include", "variants", "vary", "pretraining"} else "preset", Path(name)
     for kind in RECIPE_FOLDERS:
         if match := match_name(name, builtin_recipes(kind)):
             return kind, builtin_recipes(kind)[match]

@@ -18,6 +18,7 @@ from gptcli.metrics import METRICS, Metric
 
 _MOST_GROUPS = 100
 _FEWEST_SHARED_TEXTS = 10
+_WINDOWS_IN_A_PASSAGE = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ def jackknife(task: Task, examples: Sequence[Example], predictions: Sequence[Lab
         return Jackknife(metric, headline(groups >= 0), left_out, int(units.max()) + 1)
 
 
+def held_out_jackknife(sizes: np.ndarray, bits: np.ndarray) -> Jackknife:
+    """Of bits per byte, given each held-out window's. Neighbours are one passage, so they stay in one group."""
+    metric, count = METRICS["bits_per_byte"], min(max(len(sizes) // _WINDOWS_IN_A_PASSAGE, 2), _MOST_GROUPS)
+    groups = np.arange(len(sizes)) * count // len(sizes)
+    with np.errstate(all="ignore"):  # a single window has no interval
+        left_out = np.array([metric.formula(sizes[groups != n], bits[groups != n]) for n in np.unique(groups)])
+    return Jackknife(metric, float(metric.formula(sizes, bits)), left_out, count)
+
+
 def score_interval(score: Jackknife) -> tuple[float, float] | None:
     """Return Wilson's interval, which stays within the metric's range and is not fooled by a perfect score."""
     variance = _variance(score.left_out)
@@ -60,7 +70,7 @@ def score_interval(score: Jackknife) -> tuple[float, float] | None:
         factor = math.exp(quantile * math.sqrt(variance) / score.value) if score.value else 1.0
         return score.value / factor, score.value * factor
 
-    lowest, span = score.metric.lowest, score.metric.highest - score.metric.lowest
+    lowest, span = score.metric.lowest, score.metric.span
     share = min(max((score.value - lowest) / span, 0.0), 1.0)
     # The number of coin tosses that would have this variance.
     tosses = share * (1 - share) * span**2 / variance if variance > 1e-12 and 0 < share < 1 else score.units
@@ -70,25 +80,32 @@ def score_interval(score: Jackknife) -> tuple[float, float] | None:
     return lowest + span * max(centre - margin, 0.0), lowest + span * min(centre + margin, 1.0)
 
 
-def difference_margin(pairs: Sequence[Sequence[tuple[Jackknife, Jackknife]]]) -> float:
-    """Return half the width of the interval of a mean difference. `pairs` has a row per task and a pair per seed.
+def difference_interval(
+    pairs: Sequence[Sequence[tuple[Jackknife, Jackknife]]], is_paired: bool = True
+) -> tuple[float, tuple[float, float] | None]:
+    """Return the first scores' mean gain, and its interval. `pairs` has a row per task and a pair per seed.
 
     It adds the chance in which examples were scored and, given two or more seeds, the chance in the seed.
+    Sides that were not scored on the same examples each bring a chance of their own.
     """
     sources = []  # each is a variance, with its degrees of freedom
     for row in pairs:
-        first = row[0][0]
-        left_out = np.mean([a.left_out - b.left_out for a, b in row], axis=0)
+        first, second = (np.mean([two[side].left_out for two in row], axis=0) for side in (0, 1))
         # Two runs that happen to differ alike on every example are still one example away from differing otherwise.
-        least = 1 / first.units**2 if first.metric.is_fraction else 0.0
-        sources.append((max(_variance(left_out), least) / len(pairs) ** 2, len(left_out) - 1))
-    by_seed = np.mean([[gain(a, b) for a, b in row] for row in pairs], axis=0)
+        least = 1 / row[0][0].units ** 2 if row[0][0].metric.is_fraction else 0.0
+        for left_out in [first - second] if is_paired else [first, second]:
+            sources.append((max(_variance(left_out), least) / len(pairs) ** 2, len(left_out) - 1))
+    by_seed = np.mean([[_gain(a, b) for a, b in row] for row in pairs], axis=0)
     if len(by_seed) > 1:
         sources.append((by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
-    return welch_margin(sources)
+    difference, margin = float(by_seed.mean()), welch_margin(sources)
+    if not math.isfinite(difference + margin):
+        return difference, None
+    furthest = max(row[0][0].metric.span for row in pairs)  # that two scores can be apart
+    return difference, (max(difference - margin, -furthest), min(difference + margin, furthest))
 
 
-def gain(better: Jackknife, worse: Jackknife) -> float:
+def _gain(better: Jackknife, worse: Jackknife) -> float:
     """Return by how much the first score is the better one. A lower error is better."""
     return better.metric.sign * (better.value - worse.value)
 

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from gptcli.studies.estimate import announce
 from gptcli.studies.plan import Plan
 from gptcli.studies.report import write_report
 from gptcli.studies.report.document import Report, build_report
-from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, read_study
+from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, read_study, spelt_out
 from gptcli.studies.runner import run_all, run_pretrainings, run_workers, stop_with_parent
 from gptcli.system import progress
 from gptcli.system.files import fingerprint
@@ -56,7 +56,22 @@ def ablate(
     return run_studies(validate(StudyRequest, dict(locals()), "Option"))[0]
 
 
-def run_studies(request: StudyRequest) -> tuple[AblateResult, Report | None]:
+def resume_study(folder: Path, **execution: Any) -> tuple[AblateResult, Report | None]:
+    """Give the folder's latest command again. `execution` may change how it is carried out, such as the device."""
+    record = read_study(folder, [])
+    if record.request is None or record.started_in is None:
+        raise UsageError(
+            f"The study in {folder} is from a version that did not record its command. "
+            f"Give that `gptcli ablate` command again: the last line of {folder / 'report.md'} has it."
+        )
+    request = validate(StudyRequest, record.request, f"The command in {folder / 'study.json'}")
+    home = record.started_in if record.started_in.is_dir() else Path.cwd()
+    out = folder if home == Path.cwd() else folder.resolve()
+    with chdir(home):
+        return run_studies(request.model_copy(update={"out": out, "settings": request.settings | execution}))
+
+
+def run_studies(request: StudyRequest, is_worker: bool = False) -> tuple[AblateResult, Report | None]:
     """A dry run has no report."""
     began = time.time()
     plan, record = plan_studies(request), read_study(request.out, [])
@@ -66,7 +81,9 @@ def run_studies(request: StudyRequest) -> tuple[AblateResult, Report | None]:
     seconds = announce(plan)
     if request.dry_run:
         return build_report(plan, began).result.model_copy(update={"estimated_seconds": seconds}), None
-    record.write(plan.out)
+    if not is_worker:
+        record.request, record.started_in = spelt_out(request, plan).model_dump(exclude_defaults=True), Path.cwd()
+        record.write(plan.out)
     reported = 0.0
 
     def refresh_report() -> None:
@@ -82,7 +99,7 @@ def run_studies(request: StudyRequest) -> tuple[AblateResult, Report | None]:
     log.info(f"The report fills in as the study runs: {plan.out / 'report.html'}")
     try:
         if request.workers > 1:
-            if plan.hardware.device.type == "cpu":  # the cells wait for it, so it gets all the cores
+            if plan.hardware.device.type == "cpu" and plan.cells():  # the cells wait for it, so it gets all the cores
                 run_pretrainings(plan, began)
             run_workers(request, plan, began, refresh_report)
         run_all(plan, began, refresh_report)
@@ -95,7 +112,7 @@ def work_quietly() -> None:
     """Be one of `--workers`, with the request as JSON in the first argument."""
     threading.Thread(target=stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt), stopping_at_once(), progress.quietly(), warnings.catch_warnings(action="ignore"):
-        run_studies(StudyRequest.model_validate_json(sys.argv[1]))
+        run_studies(StudyRequest.model_validate_json(sys.argv[1]), is_worker=True)
 
 
 def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds: float, began: float) -> Plan:
@@ -116,7 +133,8 @@ def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds
             f"To keep to --minutes, every run would get the same {varied[0]}, which this study varies. "
             "Give more minutes, or leave that flag out."
         )
-    words = [", ".join(choice.tasks)]
+    length = f"{choice.pretraining_steps:,} updates of each pretraining" if choice.pretraining_steps else "all of it"
+    words = [", ".join(choice.tasks) or length]
     if caps := [cell.settings.train_cap for cell in shorter.cells() if not cell.study.zero_shot]:
         examples = f"up to {max(filter(None, caps)):,}" if all(caps) else "all"
         words += [f"{examples} training examples", f"{choice.seeds} seed(s)"]
@@ -130,7 +148,9 @@ def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds
 
 def _fingerprint_of_question(plan: Plan, seconds: float) -> str:
     """It covers what the runs are, and not where or on what they are run."""
-    runs = set()
+    runs = {
+        model.start.pretraining.folder.name for model in plan.models() if model.is_scored and model.start.pretraining
+    }
     for cell in plan.cells():
         given, source = cell.start.given, cell.start.pretraining
         weights = given.fingerprint if given else source and source.folder.name

@@ -22,7 +22,8 @@ class Budget:
         self._estimator = Estimator(plan.hardware, times_updates=True)
         runs = [cell for cell in plan.cells() if not cell.start.why_unavailable and not cell.seed]
         self._cells = list({cell.run_key: cell for cell in runs}.values())  # of one seed
-        if not self._cells:
+        self._models = [model.start for model in plan.models() if not model.start.why_unavailable]
+        if not self._models:
             raise UsageError("Every row of this study needs a pretraining of its own. Add --corpus.")
 
     def seconds(self, tasks: Iterable[str], examples: int | None, seeds: int) -> float:
@@ -34,7 +35,12 @@ class Budget:
         return rounds * sharing_a_device * statistics.fmean(costs, counts)
 
     def choose(self, seconds: float) -> Choice:
-        pretraining_steps, pretraining_seconds = self._shorten_pretraining(seconds)
+        if not self._cells:  # there are no tasks, so the length of the pretraining is all that there is to choose
+            steps, needed = self._shorten_pretraining(seconds)
+            return Choice(
+                tasks=[], max_train_examples=None, seeds=self.plan.seeds, pretraining_steps=steps, seconds=needed
+            )
+        pretraining_steps, pretraining_seconds = self._shorten_pretraining(_PRETRAINING_SHARE * seconds)
         left = seconds - pretraining_seconds
         enough = max(study.least_train_examples for study, _ in self.plan.studies)
         ranked = sorted(dict.fromkeys(cell.task.name for cell in self._cells), key=self._worth, reverse=True)
@@ -69,12 +75,12 @@ class Budget:
             seeds += 1  # at the price of some examples
         return min(seeds, _MOST_SEEDS)
 
-    def _shorten_pretraining(self, seconds: float) -> tuple[int | None, float]:
-        """Shorten the study's own pretraining to its share of the time, unless it has to match a given model's."""
-        sources = {c.start.pretraining: c.start.config for c in self._cells if c.start.pretraining}
+    def _shorten_pretraining(self, allowed: float) -> tuple[int | None, float]:
+        """Shorten the study's own pretraining to the seconds allowed, unless it has to match a given model's."""
+        sources = {start.pretraining: start.config for start in self._models if start.pretraining}
         sources = {work: config for work, config in sources.items() if work.result() is None}
         needed = sum(self._estimator.pretraining(work, config).seconds for work, config in sources.items())
-        allowed, steps = _PRETRAINING_SHARE * seconds, [work.plan.settings.steps or 0 for work in sources]
+        steps = [work.plan.settings.steps or 0 for work in sources]
         if needed <= allowed:
             return None, needed
         if self.plan.sources.follows_model or not all(steps):
@@ -138,6 +144,6 @@ def _margin(cells: list[Cell]) -> float:
     variances = []
     for cell in cells:
         metric = METRICS[cell.task.data.task.metrics[0]]
-        half_range = min((metric.highest - metric.lowest) / 2, 1.0)
+        half_range = min(metric.span / 2, 1.0)
         variances.append(half_range**2 / len(cell.scored_split(cell.splits[0]).examples))
     return 2 * math.sqrt(sum(variances)) / len(cells)

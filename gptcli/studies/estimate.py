@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class Estimator:
         self._hardware, self._times_updates = hardware, times_updates
         self._peak = matmul_flops_per_second(hardware)
         self._speeds: dict[object, Speed] = {}
-        self._tokens_per_second: dict[Pretraining, float] = {}
+        self._tokens_per_second: dict[str, float] = {}
         self._lengths: dict[object, tuple[float, float]] = {}
 
     def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
@@ -77,10 +78,11 @@ class Estimator:
         flops = 3 * tokens * forward_flops(config, settings.context, True)
         if not self._times_updates:
             return Cost(flops, _SECONDS_PER_RUN + flops / self._rough(config).training)
-        if work not in self._tokens_per_second:
+        key = settings.model_dump_json(exclude={"seed"})
+        if key not in self._tokens_per_second:
             measured = pretraining_tokens_per_second(config, settings, self._hardware, _PROBE_SECONDS)
-            self._tokens_per_second[work] = measured
-        return Cost(flops, tokens / self._tokens_per_second[work])
+            self._tokens_per_second[key] = measured
+        return Cost(flops, tokens / self._tokens_per_second[key])
 
     def cell(self, cell: Cell, train_examples: int | None = None) -> Cost:
         """`train_examples` asks what the cell would cost with at most that many."""
@@ -185,14 +187,19 @@ def announce(plan: Plan) -> float:
     costs: dict[object, Cost] = {}
     done: dict[object, float] = {}
     lines: dict[str, list[object]] = {}
-    for cell in cells:
-        if (source := cell.start.pretraining) and source.result() is None:
-            costs[source.folder] = estimator.pretraining(source, cell.start.config)
-            lines[f"pretraining: {source.folder.name}"] = [source.folder]
+    for model in plan.models():
+        source, title = model.start.pretraining, f"{model.study.name}: {model.variant.display_name}"
+        is_new = bool(source and source.folder not in costs and source.result() is None)
+        if source and is_new:
+            costs[source.folder] = estimator.pretraining(source, model.start.config)
+        if model.start.why_unavailable:
+            lines[f"{title} {model.start.why_unavailable}"] = []
+        elif source and (is_new or model.is_scored):
+            title = title if model.is_scored else f"pretraining: {source.folder.name}"
+            lines.setdefault(title, []).append(source.folder if is_new else None)
     for cell in cells:
         title = f"{cell.study.name}: {cell.variant.display_name}"
         if cell.start.why_unavailable:
-            lines[f"{title} {cell.start.why_unavailable}"] = []
             continue
         key = cell.work.folder if cell.work else cell.run_key
         is_new = key not in costs and not (cell.work and cell.work.result())
@@ -204,7 +211,7 @@ def announce(plan: Plan) -> float:
     if plan.choice and costs:  # its time was measured, and these are only its shares
         whole = sum(cost.seconds for cost in costs.values()) + sum(done.values())
         costs = {key: Cost(cost.flops, cost.seconds * plan.choice.seconds / whole) for key, cost in costs.items()}
-    log.info(f"Scale {plan.scale_name}: {plan.scale.description}")
+    log.info(f"Scale {Path(plan.scale_name).stem}: {plan.scale.description}")
     for title, keys in lines.items():
         new = [costs[key].seconds for key in keys if key is not None]
         todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"

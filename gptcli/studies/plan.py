@@ -17,7 +17,7 @@ from gptcli.records import as_list
 from gptcli.settings import FinetuneSettings, merge_layers, resolve
 from gptcli.studies.recipe import OwnFiles, Scale, Study, Variant
 from gptcli.studies.starts import ModelSources, StartingModel
-from gptcli.studies.work import Finetuning, Work, ZeroShotPlan, ZeroShotScoring
+from gptcli.studies.work import Finetuning, Work, ZeroShotPlan, ZeroShotScoring, as_assignments
 from gptcli.system.hardware import Hardware
 
 
@@ -34,6 +34,24 @@ class StudyTask:
     def name_for_flag(self) -> str:
         """What --tasks calls it: a recipe as it was given, which may be by its file."""
         return str(self.flags[1]) if self.flags[0] == "--task" else self.name
+
+
+@dataclass(frozen=True)
+class VariantModel:
+    """The model that a variant starts from. A study without tasks has one for each seed, and nothing else."""
+
+    study: Study
+    variant: Variant
+    start: StartingModel
+    seed: int | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        """Tell whether its held-out text gives the study's scores."""
+        return self.seed is not None
+
+    def __str__(self) -> str:
+        return self.variant.display_name if self.seed is None else f"{self.variant.display_name}, seed {self.seed}"
 
 
 @dataclass
@@ -62,7 +80,7 @@ class Cell:
         return split_to_score(self.task.data, name, self.settings)
 
     def __str__(self) -> str:
-        which = f"step {self.step:,}" if self.step else "" if self.seed is None else f"seed {self.seed}"
+        which = f"step {self.step:,}" if self.step is not None else "" if self.seed is None else f"seed {self.seed}"
         return ", ".join(filter(None, [self.variant.display_name, self.task.data.task.display_name, which]))
 
 
@@ -71,7 +89,7 @@ class Choice(BaseModel):
 
     tasks: list[str]
     max_train_examples: int | None
-    seeds: int
+    seeds: int | None
     pretraining_steps: int | None = None
     seconds: float
     unanswered: list[str] = []
@@ -96,26 +114,36 @@ class Plan:
     choice: Choice | None = None
     _works: dict[str, Work] = field(default_factory=dict)
 
+    def models(self) -> list[VariantModel]:
+        return [
+            VariantModel(study, variant, self.sources.start_of(study, variant, seed), seed)
+            for study, tasks in self.studies
+            for variant in study.variants
+            for seed in ([None] if tasks else self._seeds_of(study))
+        ]
+
     def cells(self) -> list[Cell]:
         """Return the cells as they stand now. Finishing a pretraining gives more of them their work."""
-        return [cell for study, tasks in self.studies for cell in self._cells_of(study, tasks)]
+        return [cell for study, tasks in self.studies if tasks for cell in self._cells_of(study, tasks)]
 
     def overruled(self) -> list[str]:
         """Return the settings that a variant asks for and does not get, as the command line has another value."""
         keys = []
         for cell in self.cells():
-            variant = cell.variant
-            pretraining = merge_layers(variant.pretraining, self.sources.overrides)
-            keys += [key for key, value in variant.settings.items() if cell.overrides.get(key) != value]
-            keys += [
-                f"pretraining.{key}" for key, value in variant.pretraining.items() if pretraining.get(key) != value
-            ]
+            keys += [key for key, value in cell.variant.settings.items() if cell.overrides.get(key) != value]
+        for model in self.models():
+            asked = model.variant.pretraining
+            given = merge_layers(asked, self.sources.overrides)
+            keys += [f"pretraining.{key}" for key, value in asked.items() if given.get(key) != value]
         return list(dict.fromkeys(keys))
+
+    def _seeds_of(self, study: Study) -> range:
+        return range(self.seeds or study.seeds or self.scale.seeds)
 
     def _cells_of(self, study: Study, tasks: list[StudyTask]) -> list[Cell]:
         cells = []
         for variant in study.variants:
-            start = self.sources.start_of(variant, snapshots=study.zero_shot)
+            start = self.sources.start_of(study, variant)
             for task in tasks:
                 overrides = self._overrides(study, variant, task)
                 settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
@@ -127,7 +155,7 @@ class Plan:
                     ]
                 else:
                     splits_for(task.data, settings)
-                    seeds = range(self.seeds or study.seeds or self.scale.seeds)
+                    seeds = self._seeds_of(study)
                     cells += [self._with_work(Cell(*known, seed=seed), start.folder) for seed in seeds]
         return cells
 
@@ -162,8 +190,10 @@ class Plan:
     def _zero_shot(self, cell: Cell, folder: Path) -> Work:
         cap = cell.settings.max_examples
         split, train = zero_shot_splits(cell.task.data, cell.splits[0], cap)
-        plan = ZeroShotPlan(self.sources.find_model(folder), cell.task.data.task, split, train, self.hardware)
-        command = ["gptcli", "eval", folder, "--zero-shot", *cell.task.flags, "--split", split.name]
+        given = cell.start.given
+        model = given if given and given.folder == folder else self.sources.find_model(folder)
+        plan = ZeroShotPlan(model, cell.task.data.task, split, train, self.hardware)
+        command = ["gptcli", "eval", model.name, "--zero-shot", *cell.task.flags, "--split", split.name]
         command += ["--precision", self.hardware.precision, *(["--max-examples", cap] if cap else [])]
         return ZeroShotScoring(self.out, plan, command)
 
@@ -192,14 +222,14 @@ def choose_tasks(
             extra = [task for name, task in wanted.items() if name not in own_names]
             tasks = [task for task in tasks if name_of(task) in wanted]
             tasks += [task for task in extra if not study.zero_shot or find_task(task).zero_shot]
-        elif scale.tasks and all(isinstance(task, str) and not Path(task).suffix for task in tasks):
+        elif tasks and scale.tasks and all(isinstance(task, str) and not Path(task).suffix for task in tasks):
             tasks = list(scale.tasks)
         if len(set(map(name_of, tasks))) < len(tasks):
             raise UsageError(f"Two tasks of {study.name} have the same name. Give one another.")
         for task in tasks:
             if repr(task) not in found:
                 found[repr(task)] = _locate(task, data)
-        if tasks:
+        if tasks or not study.tasks:
             chosen.append((study, [found[repr(task)] for task in tasks]))
     if not chosen:
         raise UsageError(f"None of the tasks {', '.join(asked)} has a zero-shot rule.")
@@ -217,13 +247,3 @@ def _locate(task: str | OwnFiles, data: str | Path | None) -> StudyTask:
         flag = "--" + key.replace("columns", "column").replace("_", "-")
         flags += [flag] if value is True else [word for one in as_list(value) for word in (flag, one)]
     return StudyTask(found, flags)
-
-
-def as_assignments(settings: dict[str, Any]) -> list[str]:
-    return [word for key, value in settings.items() for word in ("--set", f"{key}={spell(value)}")]
-
-
-def spell(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(value)
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,6 +1,7 @@
 """Studies and scales as records. docs/reproducing.md describes each key."""
 
 import math
+import re
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +14,7 @@ from gptcli.errors import UsageError, suggest
 from gptcli.metrics import METRICS
 from gptcli.records import Many, Recipe, Record, as_list, find_recipe, match_name, read_recipe, recipes_root
 from gptcli.results import can_be_averaged, mean_of_all
+from gptcli.settings import Execution, FinetuneSettings, PretrainSettings
 
 MOST_SEEDS = _MOST_VARIANTS = 1000
 
@@ -42,6 +44,12 @@ class Variant(Record):
     def paper_score(self, task: Task) -> float | None:
         return task.paper.get(task.metrics[0]) if self.paper == "tasks" else self.paper.get(task.name)
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        """Return what this variant sets, under the keys that `vary` would take."""
+        sources = {key: value for key, value in (("model", self.model), ("corpus", self.corpus)) if value}
+        return sources | self.settings | {f"pretraining.{key}": value for key, value in self.pretraining.items()}
+
     def changed_by(self, chosen: dict[str, Any]) -> dict[str, Any]:
         """Sort one combination of `vary` into this variant's fields."""
         changes: dict[str, Any] = {"settings": dict(self.settings), "pretraining": dict(self.pretraining)}
@@ -68,7 +76,9 @@ class Study(Recipe):
     name: str = ""  # by default the file's
     include: list[str] = []
     tasks: list[str | OwnFiles] = []
+    scale: str | None = None  # unless --scale gives another
     settings: dict[str, Any] = {}
+    pretraining: dict[str, Any] = {}
     variants: list[Variant] = Field([Variant(name="default")], min_length=1)
     vary: dict[str, list[Any] | Literal["all"]] = {}
     seeds: int | None = Field(None, ge=1, le=MOST_SEEDS)
@@ -76,28 +86,80 @@ class Study(Recipe):
     splits: list[str] = []  # by default each task's report_split
     zero_shot: bool = False
     average: bool = False
-    figure: Literal["layers", "updates"] | None = None
+    figure: str | None = None  # a varied setting, updates or curves
     claims: list[Claim] = []
     notes: list[str] = []
     _paths: dict[str, str] = {}  # where the models and corpora of `vary` are, by their variants' names
+    _chosen: dict[str, dict[str, str]] = {}  # each variant's values of `vary`, by its name
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.tasks and not self.include:
-            raise ValueError("a study needs tasks, or other studies to include")
+        if not self.is_run_itself and not self.include:
+            raise ValueError("a study needs tasks, variants or vary, or other studies to include")
         if any(values == [] or (values == "all" and key != "transfer_layers") for key, values in self.vary.items()):
             raise ValueError("each key of vary takes a list of values, and only transfer_layers takes all")
         if len({variant.name for variant in self.variants}) < len(self.variants):
             raise ValueError("two variants have the same name")
-        if "seed" in {*self.vary, *self.settings, *(key for variant in self.variants for key in variant.settings)}:
+        if "seed" in self.keys or ("pretraining.seed" in self.keys and not self.tasks):
             raise ValueError("seeds are set with seeds: N or --seeds N, not as a setting")
         if self.zero_shot and self.claims:
             raise ValueError("claims compare fine-tuned variants, so a zero_shot study cannot have them")
-        if (self.figure == "layers" and "transfer_layers" not in self.vary) or (
-            self.figure == "updates" and not self.zero_shot
-        ):
-            raise ValueError("the figure layers needs vary: {transfer_layers: …}, and updates needs zero_shot: true")
+        if self.zero_shot and not self.tasks:
+            raise ValueError("a zero_shot study needs tasks")
+        if self.figure == "updates" and not self.zero_shot:
+            raise ValueError("the figure updates needs zero_shot: true")
+        if self.figure not in (None, "updates", "curves") and self.swept_key is None:
+            known = [*self.varied_keys, "curves"]
+            raise ValueError(
+                f'the figure "{self.figure}" is not a setting that is varied. {suggest(self.figure, known)}'
+            )
+        for key in self.keys if self.is_run_itself else []:
+            _check_key(key, has_tasks=bool(self.tasks))
         return self
+
+    @property
+    def is_run_itself(self) -> bool:
+        """A study that only includes others is not."""
+        has_rows = self.vary or self.pretraining or "variants" in self.model_fields_set
+        return bool(self.tasks or (has_rows and not self.include))
+
+    @property
+    def varied_keys(self) -> list[str]:
+        return list(dict.fromkeys([*self.vary, *(key for variant in self.variants for key in variant.changes)]))
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.varied_keys, *self.settings, *(f"pretraining.{key}" for key in self.pretraining)]
+
+    @property
+    def swept_key(self) -> str | None:
+        """Return the setting to draw the score against: the one that `figure` names, or the only varied number."""
+        if self.figure:
+            spellings = ["transfer_layers"] if self.figure == "layers" else [self.figure]
+            spellings.append(f"pretraining.{self.figure}")
+            return next((key for key in spellings if key in self.varied_keys), None)
+        numeric = [key for key, values in self.vary.items() if values == "all" or _count_numbers(values) > 1]
+        return numeric[0] if len(numeric) == 1 else None
+
+    def place_in_sweep(self, variant: Variant, key: str) -> tuple[str, str]:
+        """Return what else tells a variant from the others, and its value of `key`, as the study spells it."""
+        if key not in self.vary:
+            others = [f"{other}={value}" for other, value in variant.changes.items() if other != key]
+            return ", ".join(others), str(variant.changes.get(key, "default"))
+        value = self._chosen[variant.name][key]
+        others = f", {variant.name}, ".replace(f", {key}={value}, ", ", ")
+        return others.strip(", "), value
+
+    @property
+    def comparisons(self) -> list[Claim]:
+        """Without claims, each fine-tuned or pretrained variant is set against the first."""
+        if self.claims or self.zero_shot:
+            return self.claims
+        first, *others = self.variants
+        return [
+            Claim(text=f"{other.display_name} beats {first.display_name}", better=other.name, worse=first.name)
+            for other in others
+        ]
 
     def paper_difference(self, claim: Claim, tasks: list[Task]) -> float | None:
         """Return what the paper found for a claim, as a mean over those of the tasks that it covers."""
@@ -133,11 +195,12 @@ class Study(Recipe):
         values = [range(layers + 1) if listed == "all" else listed for listed in self.vary.values()]
         if len(self.variants) * math.prod(map(len, values)) > _MOST_VARIANTS:
             raise UsageError(f"{self.name} varies into more than the limit of {_MOST_VARIANTS:,} variants.")
-        variants = []
+        variants, spelt = [], {}
         for variant, combination in product(self.variants, product(*values)):
             chosen = dict(zip(self.vary, combination, strict=True))
             label = [f"{key}={value}" for key, value in chosen.items()]
             name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
+            spelt[name] = {key: str(value) for key, value in chosen.items()}
             unpublished: dict[str, Any] = {"title": "", "paper": {}, "paper_average": None}
             found = {key: self._paths.get(f"{key}={value}", value) for key, value in chosen.items()}
             changes = {"name": name} | variant.changed_by(found) | unpublished
@@ -151,7 +214,32 @@ class Study(Recipe):
             claim.model_copy(update={"better": names[claim.better], "worse": names[claim.worse]})
             for claim in self.claims
         ]
-        return self.model_copy(update={"variants": variants, "claims": claims})
+        study = self.model_copy(update={"variants": variants, "claims": claims})
+        study._chosen = spelt
+        return study
+
+
+def as_number(value: object) -> float | None:
+    """YAML reads 1e-3 as text."""
+    return float(str(value)) if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", str(value), re.IGNORECASE) else None
+
+
+def _count_numbers(values: list[Any]) -> int:
+    return sum(as_number(value) is not None for value in values)
+
+
+def _check_key(key: str, has_tasks: bool) -> None:
+    for_finetuning = [*FinetuneSettings.model_fields, *Execution.model_fields]
+    for_pretraining = [f"pretraining.{name}" for name in (*PretrainSettings.model_fields, *Execution.model_fields)]
+    known = ["model", "corpus", *for_pretraining, *(for_finetuning if has_tasks else [])]
+    if key in known:
+        return
+    if f"pretraining.{key}" in known:
+        why = "is not a setting of fine-tuning" if has_tasks else "would apply to fine-tuning, and there are no tasks"
+        raise ValueError(f'"{key}" {why}. Did you mean "pretraining.{key}"?')
+    if key in for_finetuning:
+        raise ValueError(f'"{key}" is a setting of fine-tuning, so the study needs tasks')
+    raise ValueError(f'there is no setting "{key}". {suggest(key, known)}')
 
 
 class Scale(Recipe):
@@ -178,11 +266,11 @@ def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]
             raise UsageError(f"The study {path} includes itself.")
         study = read_recipe(Study, path)
         found = find_studies([_beside(path, other) for other in study.include], (*within, path.resolve()))
-        if study.tasks:
+        if study.is_run_itself:
             tasks = [_task_beside(path, task) for task in study.tasks]
-            found.append(
-                study.model_copy(update={"name": study.name or path.stem, "tasks": tasks}).with_weights_in(path.parent)
-            )
+            scale = study.scale and _beside(path, study.scale)
+            placed = study.model_copy(update={"name": study.name or path.stem, "tasks": tasks, "scale": scale})
+            found.append(placed.with_weights_in(path.parent))
         for one in found:
             if studies.setdefault(one.name, one) != one:
                 raise UsageError(f'Two different studies are named "{one.name}". Give one another name.')

@@ -10,10 +10,11 @@ from pydantic import BaseModel, Field
 from gptcli.errors import Unavailable, UsageError
 from gptcli.records import Many, Record, validate
 from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, default_model, require_known, resolve
-from gptcli.studies.plan import Choice, Plan, as_assignments, choose_tasks, spell
+from gptcli.studies.plan import Choice, Plan, choose_tasks
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies
-from gptcli.studies.report import FINDINGS_FILE, figure_file
+from gptcli.studies.report import FINDINGS_FILE, curves_file, figure_file
 from gptcli.studies.starts import ModelSources, find_finished_model
+from gptcli.studies.work import as_assignments, spell
 from gptcli.system.files import read_json, write_json
 from gptcli.system.hardware import Hardware
 
@@ -52,6 +53,8 @@ class StudyRecord(BaseModel):
 
     format_version: int = STUDY_FORMAT_VERSION
     choices: dict[str, Choice] = Field({}, alias="fits")  # of --minutes, by a fingerprint of the question
+    request: dict[str, Any] | None = None  # of the latest command, for `resume`
+    started_in: Path | None = None  # which its relative paths are relative to
 
     def write(self, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
@@ -66,31 +69,34 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
     hardware = Hardware(execution.device, execution.precision)
     if hardware.processes > 1:
         raise UsageError("ablate needs no launcher. Start the same command once for each GPU, with --device cuda:N.")
-    scale_name, out = request.scale or ("gpu" if hardware.device.type == "cuda" else "cpu"), request.out
-    scale = find_scale(scale_name)
-    scale = scale.model_copy(update={"preset": request.preset or scale.preset})
     found = find_studies(request.studies or ["table5"])
     found = [study.model_copy(update={"splits": request.splits or study.splits}) for study in found]
-    read_study(out, [FINDINGS_FILE, *(figure_file(study.name) for study in found)])
+    scale_name, out = request.scale or _default_scale(found, hardware), request.out
+    scale = find_scale(scale_name)
+    scale = scale.model_copy(update={"preset": request.preset or scale.preset})
+    read_study(out, [FINDINGS_FILE, *(file(study.name) for study in found for file in (figure_file, curves_file))])
     model, corpus = request.model, request.corpus or None
     have_their_own = all(
         {"model", "corpus"} & study.vary.keys() or all(v.model or v.corpus for v in study.variants) for study in found
     )
     if model is None and corpus is None and not have_their_own:
-        model, corpus = (None, []) if scale.tasks else (default_model(), None)
+        is_built_in = scale.tasks or not any(study.tasks for study in found)
+        model, corpus = (None, []) if is_built_in else (default_model(), None)
     try:
         chosen = choose_tasks(found, scale, request.tasks, request.data)
+        _refuse_what_needs_tasks([bool(tasks) for _, tasks in chosen], request)
         sources = ModelSources(out, scale, find_finished_model(model) if model else None, corpus, for_pretraining)
         if not have_their_own:
             log.info(sources.model.describe() if sources.model else f"Model: new, from the {scale.preset} preset")
         if request.preset and sources.follows_model:
             log.warning(f"--preset has no effect: the study's own pretraining takes the settings of {model}.")
         spread = [(study.spread(_layers_to_vary(study, sources)), tasks) for study, tasks in chosen]
-        if choice:
+        if choice and choice.tasks:
             spread = [(study, [t for name in choice.tasks for t in tasks if t.name == name]) for study, tasks in spread]
             spread = [(study, tasks) for study, tasks in spread if tasks]
         seeds = choice.seeds if choice else request.seeds
-        plan = Plan(out, Path(scale_name).stem, scale, sources, hardware, for_finetuning, seeds, spread, choice=choice)
+        plan = Plan(out, scale_name, scale, sources, hardware, for_finetuning, seeds, spread, choice=choice)
+        plan.models()  # plans every pretraining
         cells = plan.cells()  # reads every split
     except Unavailable as error:
         raise UsageError(f"{error}\nTo try a study with no data and no download: gptcli ablate --scale demo") from error
@@ -103,20 +109,43 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
     return plan
 
 
+def _default_scale(studies: list[Study], hardware: Hardware) -> str:
+    scales = {study.scale or ("gpu" if hardware.device.type == "cuda" else "cpu") for study in studies}
+    if len(scales) > 1:
+        raise UsageError(f"These studies are sized for {' and '.join(sorted(scales))}. Choose one with --scale.")
+    return scales.pop()
+
+
+def _refuse_what_needs_tasks(have_tasks: list[bool], request: StudyRequest) -> None:
+    if not all(have_tasks) and "pretraining.seed" in request.settings:
+        raise UsageError("A study without tasks takes --seeds N, and pretrains with the seeds 0 to N-1.")
+    if any(have_tasks) and not all(have_tasks) and request.minutes:
+        raise UsageError("--minutes cannot share its time between studies with and without tasks. Run them apart.")
+    unused = [key for key in request.settings if key in FinetuneSettings.model_fields and key != "steps"]
+    if unused and not any(have_tasks):
+        key = unused[0]
+        way_out = (
+            f"--set pretraining.{key}={request.settings[key]}" if key in PretrainSettings.model_fields else "--tasks"
+        )
+        raise UsageError(f"{key} would apply to fine-tuning, and this study has no tasks. Use {way_out}.")
+
+
+def spelt_out(request: StudyRequest, plan: Plan) -> StudyRequest:
+    """Add what was left to this machine or this folder, so that it is the same study anywhere."""
+    model = request.model or (plan.sources.model and plan.sources.model.name)
+    return request.model_copy(update={"scale": plan.scale_name, "model": model})
+
+
 def command_of(plan: Plan, request: StudyRequest) -> str:
-    """Spell out what was left to this machine or this folder, so that it is the same study anywhere."""
-    chosen: dict[str, Any] = {"scale": request.scale or plan.scale_name}
-    if plan.sources.model:
-        chosen["model"] = request.model or plan.sources.model.name
+    request = spelt_out(request, plan)
     if plan.choice:
-        tasks = dict.fromkeys(cell.task.name_for_flag for cell in plan.cells())
-        chosen |= {"tasks": list(tasks), "seeds": plan.choice.seeds, "minutes": None}
-        chosen["settings"] = request.settings | plan.choice.settings
-    request = request.model_copy(update=chosen)
+        tasks = list(dict.fromkeys(cell.task.name_for_flag for cell in plan.cells()))
+        settings = request.settings | plan.choice.settings
+        chosen = {"tasks": tasks, "seeds": plan.choice.seeds, "minutes": None, "settings": settings}
+        request = request.model_copy(update=chosen)
     words = ["gptcli", "ablate", *request.studies]
-    for key, value in request.model_dump(
-        exclude={"studies", "dry_run", "workers", "settings"}, exclude_defaults=True
-    ).items():
+    flags = request.model_dump(exclude={"studies", "settings", "dry_run", "workers"}, exclude_defaults=True)
+    for key, value in flags.items():
         flag, values = f"--{key.replace('_', '-')}", value if key == "corpus" else [value]
         words += [flag] if value is True else [word for one in values for word in (flag, spell(one))]
     return shlex.join(words + as_assignments(request.settings))
@@ -126,8 +155,8 @@ def _layers_to_vary(study: Study, sources: ModelSources) -> int:
     """Asking for weights plans their pretraining, so only those that the study will use are asked for."""
     if "all" not in study.vary.values():
         return 0
-    start = sources.start_of(study.model_copy(update={"claims": []}).spread(0).variants[0])
-    return (sources.start_of(Variant(name="")) if start.why_unavailable else start).config.n_layer
+    start = sources.start_of(study, study.model_copy(update={"claims": []}).spread(0).variants[0])
+    return (sources.start_of(study, Variant(name="")) if start.why_unavailable else start).config.n_layer
 
 
 def _sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

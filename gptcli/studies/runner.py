@@ -28,9 +28,8 @@ def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
     """Return what can be started: pretraining first, then seed by seed and task by task, so that pairs come early."""
     tasks = [task.name for _, tasks in plan.studies for task in tasks]
     cells = sorted(plan.cells(), key=lambda cell: (cell.seed or 0, tasks.index(cell.task.name)))
-    titled: list[tuple[str, Work | None]] = [
-        (f"Pretraining ({work.plan.settings.backbone})", work) for work in plan.sources.pretrainings.values()
-    ]
+    models = sorted(plan.models(), key=lambda model: model.seed or 0)
+    titled: list[tuple[str, Work | None]] = [(f"Pretraining for {model}", model.start.pretraining) for model in models]
     titled += [(str(cell), cell.work) for cell in cells]
     unique: dict[Path, tuple[str, Work]] = {}
     for title, work in titled:
@@ -88,10 +87,13 @@ def run_workers(request: StudyRequest, plan: Plan, since: float, report: Callabl
             arguments = [sys.executable, "-c", _WORKER, own.model_dump_json()]
             environment = os.environ | {"OMP_NUM_THREADS": str(where["threads"])}
             workers.append(subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, start_new_session=True))
-        with progress.track(f"{request.workers} workers", len({cell.run_key for cell in plan.cells()})) as advance:
+        pretrainings = plan.sources.pretrainings.values()
+        total = len(pretrainings) + len({cell.run_key for cell in plan.cells()})
+        with progress.track(f"{request.workers} workers", total) as advance:
             while any(worker.poll() is None for worker in workers):
-                ended = {c.run_key for c in plan.cells() if c.work and (c.work.result() or c.work.failure(since))}
-                advance(len(ended), f"{len(ended)} runs ended")
+                works = [*pretrainings, *{cell.run_key: cell.work for cell in plan.cells()}.values()]
+                ended = sum(bool(work and (work.result() or work.failure(since))) for work in works)
+                advance(ended, f"{ended} runs ended")
                 report()
                 time.sleep(_POLL_SECONDS)
     finally:

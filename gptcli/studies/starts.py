@@ -1,5 +1,6 @@
 """Where each variant's starting weights come from: the given model, a pretraining of the study's own, or nowhere."""
 
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 from gptcli.errors import UsageError
 from gptcli.jobs.pretrain import new_config, plan_pretraining, snapshot_steps
 from gptcli.model import GptcliConfig
+from gptcli.results import PretrainResult
 from gptcli.runs.folder import snapshots_in
 from gptcli.runs.models import StoredModel, find_model
 from gptcli.settings import PretrainSettings, merge_layers
-from gptcli.studies.recipe import Scale, Variant
-from gptcli.studies.work import Pretraining
+from gptcli.studies.recipe import Scale, Study, Variant
+from gptcli.studies.work import Pretraining, as_assignments
 
+CHECKPOINT = re.compile(r"(?:step|snapshot|checkpoint)[-_]?(\d+)")  # how a model's name gives its number of updates
 _BY_STEPS = {"epochs": None, "minutes": None, "fit_to_minutes": False}
 
 
@@ -41,6 +44,16 @@ class StartingModel:
         return self.given.config
 
     @property
+    def pretraining_result(self) -> PretrainResult | None:
+        """None for stock weights, and for those that do not exist yet."""
+        if self.pretraining:
+            result = self.pretraining.result()
+        else:
+            run = self.given and self.given.run
+            result = run.result if run and run.command == "pretrain" else None
+        return PretrainResult.model_validate(result) if result else None
+
+    @property
     def provenance(self) -> dict[str, Any] | None:
         """Return the text and the settings of the pretraining, if gptcli did all of it."""
         if self.pretraining:
@@ -56,6 +69,9 @@ class StartingModel:
 
     def snapshots(self) -> dict[int | None, Path | None]:
         """Return the snapshots by step, or those to come as far as they are known."""
+        if self.given and not snapshots_in(self.given.folder):  # a published checkpoint is a snapshot itself
+            steps = CHECKPOINT.findall(self.given.name)
+            return {int(steps[-1]) if steps else None: self.given.folder}
         if self.folder:
             return dict(snapshots_in(self.folder).items())
         settings = self.pretraining.plan.settings if self.pretraining else None
@@ -78,10 +94,15 @@ class ModelSources:
         is_own = model and model.run and model.run.command == "pretrain" and not model.run.inputs.model
         self._record = model.run if model and is_own else None
 
-    def start_of(self, variant: Variant, *, snapshots: bool = False) -> StartingModel:
-        key = repr((sorted(variant.pretraining.items()), variant.model, variant.corpus, snapshots))
+    def start_of(self, study: Study, variant: Variant, seed: int | None = None) -> StartingModel:
+        """With a `seed`, the variant is pretrained with it."""
+        changes = merge_layers(study.pretraining, variant.pretraining, {} if seed is None else {"seed": seed})
+        key = repr((sorted(changes.items()), variant.model, variant.corpus, study.zero_shot))
         if key not in self._found:
-            self._found[key] = self._sources_of(variant)._find(variant.pretraining, snapshots)
+            sources = self._sources_of(variant)
+            can_be_retrained = sources.follows_model or sources.corpus is not None
+            is_scored_as_it_is = variant.model and not changes and ("@" in variant.model or not can_be_retrained)
+            self._found[key] = sources._find(changes, snapshots=study.zero_shot and not is_scored_as_it_is)
         if variant.model and variant.corpus and self._found[key].given:
             raise UsageError(
                 f'The variant "{variant.name}" starts from its model, so its corpus would go unused. Give one of them.'
@@ -136,7 +157,9 @@ class ModelSources:
             raise UsageError(
                 "A study cannot size its own model. Pretrain with --preset auto, and give that as --model."
             )
-        work = Pretraining(self.out, plan)
+        command = ["gptcli", "pretrain", *corpus, "--preset", self.scale.preset]
+        command += ["--tokenizer", tokenizer] if tokenizer else []
+        work = Pretraining(self.out, plan, command + as_assignments(settings))
         return StartingModel(pretraining=self.pretrainings.setdefault(work.folder, work))
 
     def _like_the_model(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,12 +27,14 @@ _FAILURE = "failure.json"
 
 class Work:
     def __init__(
-        self, parent: Path, name: str, identity: Identity, command: list[object], settings: Record | None = None
+        self, parent: Path, name: str, identity: Identity, command: Sequence[object], settings: Record | None = None
     ) -> None:
-        self.identity, self.command = identity, shlex.join(map(str, command))
+        self.identity = identity
         # Defaults are left out, so that a setting added by a later version renames no run.
         changed = {"settings": settings.model_dump(exclude_defaults=True)} if settings else {}
         self.folder = parent / f"{plain_name(name)}-{fingerprint(dict(identity) | changed)}"
+        out = ["--out", Path("runs", self.folder.name)] if settings else []
+        self.command = shlex.join(map(str, [*command, *out]))
         self._result: dict[str, Any] | None = None
 
     def run(self) -> None:
@@ -61,8 +64,8 @@ class Work:
 
 
 class Pretraining(Work):
-    def __init__(self, out: Path, plan: PretrainPlan) -> None:
-        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, [], plan.settings)
+    def __init__(self, out: Path, plan: PretrainPlan, command: Sequence[object]) -> None:
+        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, command, plan.settings)
         self.plan = plan
 
     def run(self) -> None:
@@ -77,10 +80,9 @@ class Pretraining(Work):
 
 
 class Finetuning(Work):
-    def __init__(self, out: Path, plan: FinetunePlan, command: list[object]) -> None:
+    def __init__(self, out: Path, plan: FinetunePlan, command: Sequence[object]) -> None:
         super().__init__(out / "cells", plan.task.name, plan.identity, command, plan.settings)
         self.plan = plan
-        self.command += f" --out {shlex.quote(str(Path('runs', self.folder.name)))}"
 
     def run(self) -> None:
         record = read_run(self.folder)
@@ -101,9 +103,10 @@ class ZeroShotPlan:
 
 
 class ZeroShotScoring(Work):
-    def __init__(self, out: Path, plan: ZeroShotPlan, command: list[object]) -> None:
+    def __init__(self, out: Path, plan: ZeroShotPlan, command: Sequence[object]) -> None:
+        assert plan.task.zero_shot is not None
         fingerprints = {
-            "task": fingerprint(plan.task.model_dump(include={"zero_shot", "metrics"})),
+            "task": fingerprint({"zero_shot": plan.task.zero_shot.as_named, "metrics": plan.task.metrics}),
             "data": [plan.split.fingerprint, plan.train and plan.train.fingerprint],
             "model": plan.model.fingerprint,
         }
@@ -117,3 +120,13 @@ class ZeroShotScoring(Work):
         score = scorer.score(plan.task, plan.split, plan.train)
         folder.start(hardware=plan.hardware.describe())
         folder.update(status="finished", result=score.as_json())
+
+
+def as_assignments(settings: dict[str, Any]) -> list[str]:
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={spell(value)}")]
+
+
+def spell(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(value)
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

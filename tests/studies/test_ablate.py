@@ -67,7 +67,7 @@ def test_all_fills_every_cell_and_draws_both_figures(ablate):
     assert not list(Path("out/cells").glob("*/model.safetensors"))
 
     page = Path("out/report.html").read_text()
-    assert page.count("data:image/png") == 3 and "http" not in re.sub(r"base64,[^\"]*", "", page)
+    assert page.count("data:image/png") == 5 and "http" not in re.sub(r"base64,[^\"]*", "", page)
     for text in (page, output.stdout, Path("out/report.md").read_text(), Path("out/report.tex").read_text()):
         for words in (
             "Majority",
@@ -169,7 +169,7 @@ def test_a_worker_takes_over_from_one_that_died(ablate):
     assert heir.exitcode == 0 and len(finished("out")) == 2
 
 
-def test_a_users_study_varies_any_setting_and_a_failed_cell_stops_no_other(pretrained):
+def test_a_users_study_varies_any_setting_and_a_failed_cell_stops_no_other(pretrained, drawn):
     Path("mine").mkdir()
     write_task("mine/<b>&_.csv", "classification", 40)
     Path("mine/study.yaml").write_text(
@@ -187,7 +187,7 @@ def test_a_users_study_varies_any_setting_and_a_failed_cell_stops_no_other(pretr
     assert len(started(run("ablate", "mine/study.yaml", "--model", pretrained, status=1).stderr)) == 1
 
 
-def test_a_models_recorded_corpus_supplies_the_lstm_and_nothing_stands_in_without_one(corpus, published):
+def test_a_models_recorded_corpus_supplies_the_lstm_and_nothing_stands_in_without_one(corpus, published, drawn):
     run("pretrain", corpus, *MICRO, "--steps", 4)
     command = ["ablate", "table5", "figure2-right", "--data", published, "--tasks", "cola"]
     cells = run_json(*command)["cells"]
@@ -207,7 +207,7 @@ def test_missing_data_is_found_before_anything_runs(ablate, published):
     assert "has no dev.tsv" in message and "--scale demo" in message and not Path("runs").exists()
 
 
-def test_the_demo_scale_needs_no_data():
+def test_the_demo_scale_needs_no_data(drawn):
     cells = run_json("ablate", "--scale", "demo", "--steps", 2, "--seeds", 1, "--max-examples", 12)["cells"]
     assert [(cell["task"], cell["status"]) for cell in cells] == [("docstrings", "done")] * 4
 
@@ -218,7 +218,7 @@ def test_of_steps_and_epochs_the_shorter_holds(pretrained, published):
     assert records(cell)[0]["result"]["steps"] == 3  # 11 examples
 
 
-def test_a_study_pretrains_only_what_its_variants_use(ablate):
+def test_a_study_pretrains_only_what_its_variants_use(ablate, drawn):
     Path("deep.yaml").write_text(
         "tasks: [rte]\nvariants: [{name: deep, pretraining: {layers: 3}}]\nvary: {transfer_layers: all}\n"
         "claims: [{text: More helps, better: 'deep, transfer_layers=2', worse: first}]\n"
@@ -229,7 +229,7 @@ def test_a_study_pretrains_only_what_its_variants_use(ablate):
 
 
 @pytest.mark.parametrize("kind", ["splits: [dev, train]", "zero_shot: true"])
-def test_an_average_is_of_its_own_rows_reported_scores(ablate, kind):
+def test_an_average_is_of_its_own_rows_reported_scores(ablate, kind, drawn):
     Path("mine.yaml").write_text(f"tasks: [sst2, race]\naverage: true\n{kind}\n")
     cells = [cell for cell in run_json(*ablate, "mine.yaml")["cells"] if cell["split"] != "train"]
     averages = re.findall(r"^\| default[^|]*\| ([\d.]+)", Path("runs/ablate/report.md").read_text(), re.MULTILINE)

@@ -159,3 +159,9 @@ def test_so_do_those_for_label_sets(rows, metric):
 def test_a_part_has_the_metric_of_its_whole():
     names = ["f1_matched", "f1_macro_matched", "rmse_high"]
     assert [find_metric(name).title for name in names] == ["F1", "macro F1", "RMSE"]
+
+
+def test_a_difference_stays_within_what_its_metric_allows():
+    examples = [Example((text, ""), label=1) for text in "xyz"]
+    result = verdict_on(find_task("rte"), examples, {"a": [[1, 1, 1]], "b": [[0, 0, 1]]})
+    assert result.low < 0 and result.difference == pytest.approx(2 / 3) and result.high == 1

@@ -10,6 +10,8 @@ import pytest
 from gptcli.studies.estimate import Speed
 from tests.support import MICRO, error_of, prose, run, run_json, sets, write_task
 
+pytestmark = pytest.mark.usefixtures("drawn")
+
 
 def pretend_to_measure(monkeypatch, seconds_per_update):
     monkeypatch.setattr("gptcli.studies.estimate._measure", lambda *given: Speed(1e15, 1e15, seconds_per_update, 0))
@@ -216,4 +218,6 @@ def test_an_rmse_keeps_its_unit_and_is_averaged_with_nothing(pretrained, publish
     assert (mixed["verdict"], mixed["difference"], mixed["paper_difference"]) == ("no verdict", None, None)
     report = Path("runs/ablate/report.md").read_text()
     assert "alone (fall in RMSE)" in report and f"| +0.25 | {of_b - of_a:+.4g} |" in report
-    assert "Average" not in report
+    assert "Average" not in report and "Majority class or mean" in report
+    run("ablate", "mine.yaml", "--model", pretrained, "--data", published, "--steps", 3, "--tasks", "stsb")
+    assert "| *Always the mean* |" in Path("runs/ablate/report.md").read_text()

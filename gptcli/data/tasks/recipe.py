@@ -59,7 +59,13 @@ class ZeroShot(Record):
     rule: Literal["threshold", "next-word", "answer", "pronoun"]
     prompt: str = ""
     words: list[str] = []  # one for each class
-    ceiling: float | None = None  # the best score before the paper, which is 1 in Figure 2
+    ceiling: float | None = None  # the score that is 1 in Figure 2: the best before the paper, or a perfect one
+    former_ceiling: float | None = None  # which the names of stored cells were made with
+
+    @property
+    def as_named(self) -> dict[str, Any]:
+        """Return what goes into the name of a study's cell."""
+        return self.model_dump(exclude={"former_ceiling"}) | {"ceiling": self.former_ceiling or self.ceiling}
 
 
 class Submission(Record):

@@ -9,7 +9,7 @@ from filelock import FileLock
 from gptcli.results import CellScore
 from gptcli.studies.plan import Plan
 from gptcli.studies.report.document import Report, build_report
-from gptcli.studies.report.figures import draw, draw_findings
+from gptcli.studies.report.figures import draw_curves, draw_findings, draw_scores
 from gptcli.system.files import replacing, write_json, write_text
 from gptcli.system.templates import render
 from gptcli.tables import write_table
@@ -23,11 +23,19 @@ def figure_file(study: str) -> str:
     return re.sub(r"[^A-Za-z0-9-]", "-", study) + ".png"
 
 
+def curves_file(study: str) -> str:
+    return figure_file(f"{study}-curves")
+
+
 def write_report(plan: Plan, since: float) -> Report:
     with FileLock(plan.out / ".report.lock"):  # so that no worker replaces a newer report with an older one
         report = build_report(plan, since)
-        images = {figure_file(section.name): draw(section.scores) for section in report.sections}
-        images[FINDINGS_FILE] = draw_findings(report.result.claims)
+        images = {FINDINGS_FILE: draw_findings(report.result.claims)}
+        for section in report.sections:
+            images[figure_file(section.name)] = draw_scores(section)
+            # A single pretraining that is only fine-tuned has its curve in its own folder.
+            if section.scores.study.figure != "curves" and (len(section.pretrained) > 1 or not section.scores.tasks):
+                images[curves_file(section.name)] = draw_curves(section)
         figures = {}
         for name, image in images.items():
             if image:
@@ -35,7 +43,8 @@ def write_report(plan: Plan, since: float) -> Report:
                 with replacing(plan.out / name) as scratch:
                     scratch.write_bytes(image)
         for page in ("report.md", "report.tex", "report.html"):
-            write_text(plan.out / page, render(page, report=report, figures=figures, file_of=figure_file))
+            text = render(page, report=report, figures=figures, file_of=figure_file, curves_of=curves_file)
+            write_text(plan.out / page, text)
         write_json(plan.out / "report.json", report.result.as_json())
         _write_csv(plan.out / "report.csv", report.result.cells)
     return report
@@ -43,9 +52,20 @@ def write_report(plan: Plan, since: float) -> Report:
 
 def _write_csv(path: Path, scores: list[CellScore]) -> None:
     place = _CSV_FIELDS.index("status") + 1
-    with write_table(path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:]]) as write:
+    with write_table(
+        path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:], "bag_of_words"]
+    ) as write:
         for score in scores:
             for metric, value in (score.metrics or {"": None}).items():
                 fields = dict(score) | {"examples": score.metric_examples.get(metric, score.examples)}
                 facts = [fields[name] for name in _CSV_FIELDS]
-                write([*facts[:place], metric, value, score.baseline.get(metric), *facts[place:]])
+                write(
+                    [
+                        *facts[:place],
+                        metric,
+                        value,
+                        score.baseline.get(metric),
+                        *facts[place:],
+                        score.bag_of_words.get(metric),
+                    ]
+                )

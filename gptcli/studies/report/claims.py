@@ -1,19 +1,17 @@
-"""Test a claim that one variant beats another. The difference in headline score is averaged over tasks and seeds."""
+"""Test a claim that one variant beats another. The difference in headline score is a mean over tasks and seeds."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.metrics import METRICS
 from gptcli.results import CellScore, ClaimResult, can_be_averaged
-from gptcli.scoring.intervals import Jackknife, difference_margin, gain, jackknife
+from gptcli.scoring.intervals import Jackknife, difference_interval, jackknife
 from gptcli.scoring.predictions import read_predictions
-from gptcli.studies.plan import Cell
+from gptcli.studies.plan import VariantModel
 from gptcli.studies.recipe import Claim
+from gptcli.studies.report.scores import read_held_out
 
 _NO_MATTER = {"snapshots", "minutes", "epochs", "fit_to_minutes"}  # the length is compared in steps
 # Setting one of these keys also changes the other.
@@ -51,24 +49,50 @@ def judge(
         known["metric"] = metrics[0]
 
     pairs = [[resampled(task, seed) for seed in seeds] for task in tasks]
-    difference = float(np.mean([[gain(*two) for two in row] for row in pairs]))
     is_paired = all(len({splits[str(s.folder)].fingerprint for s in pair(task, seeds[0])}) == 1 for task in tasks)
-    margin = difference_margin(pairs) if is_paired else math.nan
-    if not math.isfinite(margin):
-        return ClaimResult.model_validate(known | {"difference": difference, "verdict": "not resolved"})
-    low, high = difference - margin, difference + margin
-    verdict = "supported" if low > 0 else "contradicted" if high < 0 else "not resolved"
-    known |= {"difference": difference, "low": low, "high": high}
+    difference, interval = difference_interval(pairs, is_paired)
+    result = _with_verdict(known, difference, interval if is_paired else None)
+    if result.low is None:
+        return result
     compared = [(task, score) for task in tasks for seed in seeds for score in pair(task, seed)]
     if all(_is_at_chance(task, score, splits[str(score.folder)]) for task, score in compared):
-        return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": "both sides are at chance"})
+        return without_verdict(result, "both sides are at chance")
     if (fewest := min(score.train_examples or 0 for _, score in compared)) < claim.least_train_examples:
-        reason = f"it needs {claim.least_train_examples:,} training examples or more, and a run had {fewest:,}"
-        return ClaimResult.model_validate(known | {"verdict": "no verdict", "reason": reason})
-    return ClaimResult.model_validate(known | {"verdict": verdict})
+        needed = f"{claim.least_train_examples:,} training examples or more"
+        return without_verdict(result, f"it needs {needed}, and a run had {fewest:,}")
+    return result
 
 
-def unnamed_differences(better: Cell, worse: Cell) -> str | None:
+def judge_pretraining(claim: Claim, models: list[VariantModel]) -> ClaimResult:
+    """Compare held-out bits per byte, in a study without tasks."""
+    better, worse = ([m.start for m in models if m.variant.name == name] for name in (claim.better, claim.worse))
+    seeds = [(a, b) for a, b in zip(map(read_held_out, better), map(read_held_out, worse), strict=True) if a and b]
+    known = {"study": models[0].study.name, "claim": claim.text, "metric": "bits_per_byte", "seeds": len(seeds)}
+    if not seeds:
+        return ClaimResult.model_validate(known | {"verdict": "not measured"})
+    # Another tokenizer or context cuts the held-out text in other places.
+    is_paired = all(a.sizes == b.sizes for a, b in seeds)
+    result = _with_verdict(known, *difference_interval([[(a.jackknife, b.jackknife) for a, b in seeds]], is_paired))
+    one, other = better[0].provenance or {}, worse[0].provenance or {}
+    if any(one.get(key) != other.get(key) for key in ("corpus", "max_tokens")):
+        return without_verdict(result, "the two sides were scored on different texts")
+    return result
+
+
+def _with_verdict(known: Mapping[str, object], difference: float, interval: tuple[float, float] | None) -> ClaimResult:
+    result = {**known, "difference": difference, "verdict": "not resolved"}
+    if interval:
+        low, high = interval
+        verdict = "supported" if low > 0 else "contradicted" if high < 0 else "not resolved"
+        result |= {"low": low, "high": high, "verdict": verdict}
+    return ClaimResult.model_validate(result)
+
+
+def without_verdict(result: ClaimResult, reason: str) -> ClaimResult:
+    return result.model_copy(update={"verdict": "no verdict", "reason": reason})
+
+
+def unnamed_differences(better: VariantModel, worse: VariantModel) -> str | None:
     """Say how the starting weights of two variants differ, beyond what the variants themselves name."""
     variants = (better.variant, worse.variant)
     if better.start is worse.start or better.variant.model != worse.variant.model:

@@ -1,28 +1,32 @@
 """The report, in no particular file format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.finetune import splits_for
-from gptcli.model import GptcliConfig
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.runs.record import read_run
 from gptcli.studies.budget import unlikely
-from gptcli.studies.estimate import as_time
-from gptcli.studies.plan import Cell, Plan
-from gptcli.studies.recipe import Claim
-from gptcli.studies.report.claims import judge, unnamed_differences
-from gptcli.studies.report.scores import scores_of
-from gptcli.studies.report.tables import StudyScores, TextTable, claims_table
-from gptcli.studies.starts import StartingModel
+from gptcli.studies.plan import Cell, Plan, VariantModel
+from gptcli.studies.recipe import Claim, Study
+from gptcli.studies.report.claims import judge, judge_pretraining, unnamed_differences, without_verdict
+from gptcli.studies.report.method import kind_of, method_of
+from gptcli.studies.report.scores import held_out_score, read_held_out, scores_of
+from gptcli.studies.report.tables import StudyScores, TextTable, ceiling_of, claims_table, pretraining_table
 
-_PAPER = "The paper's model has 12 layers of width 768, and was pretrained on BooksCorpus for 100 epochs."
+_FEW_CLAIMS = 3
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
     scores: StudyScores
+    models: list[VariantModel]
+    pretraining_table: TextTable | None
+    claims: list[ClaimResult]
     notes: list[str]
     commands: list[str]
 
@@ -31,8 +35,12 @@ class Section:
         return self.scores.study.name
 
     @property
-    def table(self) -> TextTable:
-        return self.scores.wide()
+    def pretrained(self) -> dict[str, list[VariantModel]]:
+        return _different_models(self.models)
+
+    def tables(self, narrow: bool = False) -> list[TextTable]:
+        tables = [self.scores.narrow() if narrow else self.scores.wide()] if self.scores.tasks else []
+        return [*tables, self.pretraining_table] if self.pretraining_table else tables
 
 
 @dataclass(frozen=True)
@@ -51,31 +59,63 @@ class Report:
 
 
 def build_report(plan: Plan, since: float) -> Report:
-    cells, sections, every_score, every_claim = plan.cells(), [], [], []
-    for study, study_tasks in plan.studies:
-        own = [cell for cell in cells if cell.study is study]
-        by_cell = [scores_of(cell, since) for cell in own]
-        scores, tasks = [score for found in by_cell for score in found], [task.data.task for task in study_tasks]
-        splits = {str(cell.work.folder): cell.scored_split(cell.splits[0]) for cell in own if cell.work}
-        claims = [judge(study.name, claim, tasks, [found[0] for found in by_cell], splits) for claim in study.claims]
-        claims = [_in_context(found, claim, own) for found, claim in zip(claims, study.claims, strict=True)]
-        notes = [*study.notes, *_troubles(own, by_cell), *_subsets(own), *_unlabelled(own)]
-        if study.settings:
-            notes.append(f"Settings of this study: {', '.join(f'{k}={v}' for k, v in study.settings.items())}.")
-        if study.figure == "updates" and (ceilings := [t for t in tasks if t.zero_shot and t.zero_shot.ceiling]):
-            listed = ", ".join(
-                f"{t.display_name} {100 * (t.zero_shot.ceiling or 0):.1f}" for t in ceilings if t.zero_shot
-            )
-            notes.append(f"In the figure, 0 is chance and 1 is the best score before the paper: {listed}.")
-        commands = list(dict.fromkeys(score.command for score in scores if score.command))
-        sections.append(Section(study.description or study.name, StudyScores(study, tasks, scores), notes, commands))
-        every_score += scores
-        every_claim += claims
-    result = AblateResult(out=str(plan.out), scale=plan.scale_name, cells=every_score, claims=every_claim)
-    about, caveats = _about(plan, every_score), _caveats(plan, every_claim)
-    if not every_claim:  # so there are no findings for them to follow
+    models, cells, sections = plan.models(), plan.cells(), []
+    for study, tasks in plan.studies:
+        own_models, own_cells = [m for m in models if m.study is study], [c for c in cells if c.study is study]
+        sections.append(_section(study, [task.data.task for task in tasks], own_models, own_cells, since))
+    scores = [score for section in sections for score in section.scores.scores]
+    claims = [claim for section in sections for claim in section.claims]
+    result = AblateResult(out=str(plan.out), scale=Path(plan.scale_name).stem, cells=scores, claims=claims)
+    about, caveats = _about(plan, scores), _caveats(plan, claims)
+    if not claims:  # so there are no findings for them to follow
         about, caveats = about + caveats, []
-    return Report(_title(plan, cells), about, sections, _method(plan, cells), plan.command, caveats, result)
+    return Report(_title(plan), about, sections, method_of(plan), plan.command, caveats, result)
+
+
+def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells: list[Cell], since: float) -> Section:
+    runs: Sequence[Cell | VariantModel]
+    if tasks:
+        runs, by_run = cells, [scores_of(cell, since) for cell in cells]
+        splits = {str(cell.work.folder): cell.scored_split(cell.splits[0]) for cell in cells if cell.work}
+        first_splits = [found[0] for found in by_run]
+        claims = [judge(study.name, claim, tasks, first_splits, splits) for claim in study.comparisons]
+    else:
+        runs, by_run = models, [[held_out_score(model, since)] for model in models]
+        claims = [judge_pretraining(claim, models) for claim in study.comparisons]
+    claims = [_in_context(found, claim, tasks, models) for found, claim in zip(claims, study.comparisons, strict=True)]
+    scores = StudyScores(study, tasks, [score for found in by_run for score in found])
+
+    pretrained = _different_models(models)
+    held_out = {title: [held_out_score(model, since) for model in seeds] for title, seeds in pretrained.items()}
+    table = pretraining_table(held_out) if held_out else None
+
+    notes = [*study.notes, *_troubles(runs, by_run), *_subsets(cells), *_unlabelled(cells), *_on_pretraining(models)]
+    if changes := study.settings | {f"pretraining.{key}": value for key, value in study.pretraining.items()}:
+        notes.append(f"Settings of this study: {', '.join(f'{key}={value}' for key, value in changes.items())}.")
+    if scores.draws_updates:
+        listed = ", ".join(f"{task.display_name} {100 * ceiling_of(task):.1f}" for task in tasks)
+        notes.append(
+            f"In the figure, 0 is chance, and 1 is the best score before the paper or else a perfect one: {listed}."
+        )
+    commands = list(dict.fromkeys(score.command for score in scores.scores if score.command))
+    return Section(study.description or study.name, scores, models, table, claims, notes, commands)
+
+
+def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel]]:
+    """Variants that fine-tune one pretraining share its row. Stock weights have no held-out text, and so no row."""
+    if models[0].is_scored:
+        return {m.variant.display_name: [seed for seed in models if seed.variant is m.variant] for m in models}
+    by_folder: dict[Path | None, list[VariantModel]] = {}
+    for model in models:
+        if model.variant.settings.get("pretrained") is False:
+            continue
+        if (source := model.start.pretraining) or model.start.pretraining_result:
+            by_folder.setdefault(source.folder if source else model.start.folder, []).append(model)
+    titled = {}
+    for first, *others in by_folder.values():
+        title = first.variant.display_name + (f", and {len(others)} more" if others else "")
+        titled["Every variant" if len(others) + 1 == len(models) else title] = [first]
+    return titled
 
 
 def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
@@ -97,78 +137,61 @@ def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
     if any(claim.seeds == 1 for claim in claims):
         caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
+    if len(claims) > _FEW_CLAIMS:
+        caveats.append("Each interval stands alone: of 20 pairs that do not differ, about one still gets a verdict.")
     return caveats
 
 
-def _in_context(found: ClaimResult, claim: Claim, cells: list[Cell]) -> ClaimResult:
+def _in_context(found: ClaimResult, claim: Claim, tasks: list[Task], models: list[VariantModel]) -> ClaimResult:
     """Add the paper's difference, and withhold a verdict that would be about something else than the claim."""
-    tasks = {cell.task.name: cell.task.data.task for cell in cells if not found.tasks or cell.task.name in found.tasks}
-    changes: dict[str, object] = {"paper_difference": cells[0].study.paper_difference(claim, list(tasks.values()))}
-    better, worse = (next(c for c in cells if c.variant.name == name) for name in (claim.better, claim.worse))
-    if found.seeds and (reason := unnamed_differences(better, worse)):
-        changes |= {"verdict": "no verdict", "reason": reason}
-    return found.model_copy(update=changes)
+    tasks = [task for task in tasks if not found.tasks or task.name in found.tasks]
+    found = found.model_copy(update={"paper_difference": models[0].study.paper_difference(claim, tasks)})
+    better, worse = (next(m for m in models if m.variant.name == name) for name in (claim.better, claim.worse))
+    reason = unnamed_differences(better, worse) if found.seeds else None
+    return without_verdict(found, reason) if reason else found
 
 
-def _title(plan: Plan, cells: list[Cell]) -> str:
-    studies = [study.description.partition(":")[0] or study.name for study, _ in plan.studies]
-    starts = [cell.start for cell in cells if not cell.start.why_unavailable]
-    models = dict.fromkeys(one.given.name if one.given else f"a new {_kind(one.config)}" for one in starts)
-    tasks = dict.fromkeys(cell.task.data.task.display_name for cell in cells)
+def _title(plan: Plan) -> str:
+    studies = dict.fromkeys(study.description.partition(":")[0] or study.name for study, _ in plan.studies)
+    starts = [model.start for model in plan.models() if not model.start.why_unavailable]
+    names = dict.fromkeys(one.given.name if one.given else f"a new {kind_of(one.config)}" for one in starts)
+    models = " and ".join(names) if len(names) <= 3 else f"{len(names)} models"
+    tasks = dict.fromkeys(task.data.task.display_name for _, tasks in plan.studies for task in tasks)
     on_tasks = ", ".join(tasks) if len(tasks) <= 4 else f"{len(tasks)} tasks"
-    return f"{', '.join(dict.fromkeys(studies))}: {' and '.join(models) or 'no model'} on {on_tasks}"
+    return f"{', '.join(studies)}: {models or 'no model'} on {on_tasks or 'held-out text'}"
 
 
-def _method(plan: Plan, cells: list[Cell]) -> list[str]:
-    models = list(dict.fromkeys(_describe(cell.start) for cell in cells if not cell.start.why_unavailable))
-    method = [f"Model: {model}." for model in models] + [_PAPER]
-    changed = plan.scale.settings | plan.overrides
-    if listed := [f"{key}={value}" for key, value in changed.items() if key in type(cells[0].settings).model_fields]:
-        method.append(f"Fine-tuning differs from the paper's in: {', '.join(listed)}.")
-    method.append(
-        "Scores other than RMSE are × 100, with their 95% interval over the scored examples and any fine-tuning "
-        "seeds, and ± the standard deviation over those seeds. Each model is pretrained once. A column names its "
-        "metric, its split and the examples scored; the paper's are single runs on test sets."
-    )
-    folders = {work.folder for cell in cells for work in (cell.work, cell.start.pretraining) if work and work.result()}
-    if runs := [run for folder in sorted(folders) if (run := read_run(folder))]:
-        machines = dict.fromkeys(f"{run.hardware.get('name')} in {run.hardware.get('precision')}" for run in runs)
-        versions = dict.fromkeys(f"gptcli {r.versions.get('gptcli')} and torch {r.versions.get('torch')}" for r in runs)
-        method.append(f"Run on {'; '.join(machines)}, with {'; '.join(versions)}.")
-        if seconds := sum(run.training_seconds or 0 for run in runs):
-            method.append(f"Training took {as_time(seconds)} in all, without set-up and scoring.")
-    return method
-
-
-def _kind(config: GptcliConfig) -> str:
-    return f"Transformer of {config.shape_in_words}" if config.backbone == "transformer" else config.shape_in_words
-
-
-def _describe(start: StartingModel) -> str:
-    config, source = start.config, start.pretraining
-    tokens = ((source.result() or {}).get("tokens") if source else config.pretraining_tokens) or 0
-    rate = source.plan.settings.finetune_lr if source else config.finetune_lr
-    parts = [_kind(config), f"context {config.n_positions}"]
-    if tokens:
-        parts.append(f"pretrained on {tokens:,} tokens")
-    if rate:
-        parts.append(f"default fine-tuning rate {rate:g}")
-    return (f"{start.given.name}, a " if start.given else "") + ", ".join(parts)
-
-
-def _troubles(cells: list[Cell], by_cell: list[list[CellScore]]) -> list[str]:
-    notes = []
-    for cell, scores in zip(cells, by_cell, strict=True):
+def _troubles(runs: Sequence[Cell | VariantModel], by_run: list[list[CellScore]]) -> list[str]:
+    notes, chosen_on_dev = [], []
+    for run, scores in zip(runs, by_run, strict=True):
         if scores[0].status == "unavailable":
-            notes.append(f"{cell.variant.display_name} {scores[0].reason}.")
+            notes.append(f"{run.variant.display_name} {scores[0].reason}.")
         elif scores[0].status == "failed":
-            notes.append(f"Failed: {cell}. {scores[0].reason}")
-    if chosen := [cell for cell, scores in zip(cells, by_cell, strict=True) if any(s.chosen_on_dev for s in scores)]:
-        names = ", ".join(dict.fromkeys(cell.task.data.task.display_name for cell in chosen))
+            notes.append(f"Failed: {run}. {scores[0].reason}")
+        if isinstance(run, Cell) and any(score.chosen_on_dev for score in scores):
+            chosen_on_dev.append(run.task.data.task.display_name)
+    if names := ", ".join(dict.fromkeys(chosen_on_dev)):
         notes.append(f"The epoch was chosen on dev, which flatters the dev scores of {names}.")
-    if any(score.predicts_one_class for scores in by_cell for score in scores):
+    if any(score.predicts_one_class for scores in by_run for score in scores):
         notes.append("† At least one run gave the same answer to every example.")
     return list(dict.fromkeys(notes))
+
+
+def _on_pretraining(models: list[VariantModel]) -> list[str]:
+    notes = []
+    finished = [model for model in models if model.start.pretraining_result]
+    runs = [run for model in finished if model.start.folder and (run := read_run(model.start.folder))]
+    if len({run.fingerprints["corpus"] for run in runs}) > 1:
+        notes.append("Each model's held-out text is part of its own corpus, and the corpora differ.")
+    elif len({run.tokenizer_fingerprint for run in runs}) > 1:
+        notes.append("The tokenizers differ, so compare bits per byte: a loss is for each token.")
+    for model in finished:
+        if model.is_scored and not read_held_out(model.start):
+            notes.append(
+                f"{model} is left out of the findings: its run lacks scores-held-out.jsonl, as those of version 0.2 "
+                f"do. To run it again, remove {model.start.folder}."
+            )
+    return notes
 
 
 def _subsets(cells: list[Cell]) -> list[str]:

@@ -1,38 +1,97 @@
-"""Read each cell's scores from its folder, and sum them up over seeds."""
+"""Read the scores of cells and pretrainings from their folders, and sum them up over seeds."""
 
 import statistics
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
 
 from gptcli.metrics import find_metric
 from gptcli.records import plain_name
 from gptcli.results import CellScore, Score, format_interval, format_metric, interval_of
-from gptcli.scoring.intervals import welch_margin
-from gptcli.studies.plan import Cell
+from gptcli.scoring.intervals import Jackknife, held_out_jackknife, score_interval, welch_margin
+from gptcli.studies.plan import Cell, VariantModel
+from gptcli.studies.starts import StartingModel
+from gptcli.studies.work import Work
 
 _COPIED = CellScore.model_fields.keys() & Score.model_fields.keys() - {"task"}
 
 
+class _Window(BaseModel):
+    bytes: int
+    bits: float
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    sizes: list[int]  # of its windows, in bytes
+    jackknife: Jackknife
+
+
+def read_held_out(start: StartingModel) -> HeldOut | None:
+    """None unless the model is a finished pretraining that has recorded its bits per byte."""
+    result = start.pretraining_result
+    if start.folder is None or result is None or result.bits_per_byte is None:
+        return None
+    path = start.folder / "scores-held-out.jsonl"
+    try:
+        windows = [_Window.model_validate_json(line) for line in path.read_bytes().splitlines()]
+        sizes, bits = zip(*((window.bytes, window.bits) for window in windows), strict=True)
+    except (OSError, ValueError):
+        return None  # the run's own figures still stand, without an interval
+    return HeldOut(list(sizes), held_out_jackknife(np.array(sizes), np.array(bits)))
+
+
+def held_out_score(model: VariantModel, since: float) -> CellScore:
+    start, work = model.start, model.start.pretraining
+    facts: dict[str, Any] = {"study": model.study.name, "variant": model.variant.name, "task": "", "split": "held-out"}
+    facts |= {"seed": model.seed, "step": None, **_status(start, work, since), **_pretraining_facts(start)}
+    if result := start.pretraining_result:
+        facts |= {"status": "done", "metrics": {"bits_per_byte": result.bits_per_byte}}
+    if held_out := read_held_out(start):
+        facts |= {"interval": score_interval(held_out.jackknife), "examples": len(held_out.sizes)}
+    return CellScore.model_validate(facts)
+
+
+def _pretraining_facts(start: StartingModel) -> dict[str, Any]:
+    if result := start.pretraining_result:
+        return {
+            "held_out_loss": result.val_loss,
+            "bits_per_byte": result.bits_per_byte,
+            "parameters": result.parameters,
+        }
+    return {}
+
+
+def _status(start: StartingModel, work: Work | None, since: float) -> dict[str, Any]:
+    """`work` is None while a cell waits for its starting model."""
+    if start.why_unavailable:
+        return {"status": "unavailable", "reason": start.why_unavailable}
+    if work is None:
+        reason = start.pretraining and start.pretraining.failure(since)
+        return {"status": "failed", "reason": f"Its pretraining failed. {reason}"} if reason else {"status": "pending"}
+    reason = None if work.result() else work.failure(since)
+    status = "done" if work.result() else "failed" if reason else "pending"
+    return {"status": status, "reason": reason, "command": work.command, "folder": str(work.folder)}
+
+
 def scores_of(cell: Cell, since: float) -> list[CellScore]:
-    work, source = cell.work, cell.start.pretraining
-    known = {"study": cell.study.name, "variant": cell.variant.name, "task": cell.task.data.task.name}
-    facts = known | {"seed": cell.seed, "step": cell.step, "status": "pending"}
-    if work:
-        facts |= {"command": work.command, "folder": str(work.folder)}
-    if result := work.result() if work else None:
-        by_split = {plain_name(score["split"]): score for score in (*result.get("other_splits", []), result)}
-        facts |= {"status": "done", "train_examples": result.get("train_examples")}
-        found = [
-            by_split[plain_name(split).replace("validation", "dev")]
-            for split in cell.splits[: 1 if cell.step else None]
-        ]
-        return [
-            CellScore.model_validate(facts | {key: score[key] for key in _COPIED & score.keys()}) for score in found
-        ]
-    if cell.start.why_unavailable:
-        facts |= {"status": "unavailable", "reason": cell.start.why_unavailable}
-    elif reason := work.failure(since) if work else source and source.failure(since):
-        facts |= {"status": "failed", "reason": reason if work else f"Its pretraining failed. {reason}"}
-    return [CellScore.model_validate(facts | {"split": split}) for split in cell.splits]
+    facts: dict[str, Any] = {"study": cell.study.name, "variant": cell.variant.name, "task": cell.task.name}
+    facts |= {"seed": cell.seed, "step": cell.step, **_status(cell.start, cell.work, since)}
+    pretraining = cell.start.pretraining_result
+    if cell.study.zero_shot and pretraining and cell.step != pretraining.steps:
+        facts["parameters"] = pretraining.parameters  # its held-out figures are of the last snapshot alone
+    elif cell.settings.pretrained:
+        facts |= _pretraining_facts(cell.start)
+    result = cell.work and cell.work.result()
+    if not result:
+        return [CellScore.model_validate(facts | {"split": split}) for split in cell.splits]
+    by_split = {plain_name(score["split"]): score for score in (*result.get("other_splits", []), result)}
+    splits = cell.splits[:1] if cell.study.zero_shot else cell.splits
+    found = [by_split[plain_name(split).replace("validation", "dev")] for split in splits]
+    facts["train_examples"] = result.get("train_examples")
+    return [CellScore.model_validate(facts | {key: score[key] for key in _COPIED & score.keys()}) for score in found]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """One study's scores, laid out as tables of plain text."""
 
 import math
-from dataclasses import dataclass, field
+import statistics
+from dataclasses import dataclass, field, replace
 
 from gptcli.data.tasks.recipe import Task
-from gptcli.metrics import METRICS, find_metric
+from gptcli.metrics import find_metric
 from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all
 from gptcli.studies.recipe import Study, Variant
 from gptcli.studies.report.scores import Summary
@@ -17,32 +18,48 @@ class TextTable:
     left: int = 1  # columns of words; the rest are numbers
     muted: set[int] = field(default_factory=set)  # rows that are for reference, not results
 
+    def without_empty(self, *titles: str) -> "TextTable":
+        """Drop those of these columns that hold no figure."""
+        columns = list(zip(self.header, *self.rows, strict=True))
+        kept = [column for column in columns if column[0] not in titles or set(column[1:]) != {"-"}]
+        header, *rows = map(list, zip(*kept, strict=True))
+        return replace(self, header=header, rows=rows)
+
 
 @dataclass(frozen=True)
 class Column:
-    task: Task
+    task: Task | None  # None: the pretraining's held-out text
     split: str
     part: str | None
     scores: list[CellScore]
 
     @property
     def metric(self) -> str:
-        return "_".join(filter(None, [self.task.metrics[0], self.part]))
+        return "_".join(filter(None, [self.task.metrics[0], self.part])) if self.task else "bits_per_byte"
 
     @property
     def title(self) -> str:
-        return " ".join(filter(None, [self.task.display_name, self.part]))
+        return " ".join(filter(None, [self.task.display_name, self.part])) if self.task else "Pretraining"
+
+    @property
+    def scored_on(self) -> str:
+        counts = (score.metric_examples.get(self.metric) if self.part else score.examples for score in self.scores)
+        sizes = "/".join(f"{size:,}" for size in sorted(set(filter(None, counts))))
+        if not sizes:
+            return self.split
+        return f"{self.split}, {sizes}" if self.task else f"{self.split}, {sizes} windows"
 
     @property
     def details(self) -> str:
-        counts = (score.metric_examples.get(self.metric) if self.part else score.examples for score in self.scores)
-        sizes = sorted(set(filter(None, counts)))
-        where = f"{self.split}, {'/'.join(f'{size:,}' for size in sizes)}" if sizes else self.split
-        return f"{METRICS[self.task.metrics[0]].title}\n{where}"
+        return f"{find_metric(self.metric).title}\n{self.scored_on}"
 
     @property
     def baseline(self) -> float | None:
         return next((score.baseline.get(self.metric) for score in self.scores if score.status == "done"), None)
+
+    def bag_of_words(self, variant: Variant) -> float | None:
+        scores = [score for score in self.scores_of(variant, None) if score.status == "done"]
+        return scores[0].bag_of_words.get(self.metric) if scores else None
 
     def scores_of(self, variant: Variant, step: int | None) -> list[CellScore]:
         return [score for score in self.scores if (score.variant, score.step) == (variant.name, step)]
@@ -51,6 +68,8 @@ class Column:
         return Summary.of(self.scores_of(variant, step), self.metric)
 
     def paper(self, variant: Variant) -> float | None:
+        if self.task is None:
+            return None
         part = self.part or next((part for part in self.task.parts if self.split.endswith(f"_{part}")), None)
         if variant.paper == "tasks":
             return self.task.paper.get("_".join(filter(None, [self.task.metrics[0], part])))
@@ -64,6 +83,8 @@ class StudyScores:
     scores: list[CellScore]
 
     def columns(self) -> list[Column]:
+        if not self.tasks:
+            return [Column(None, "held-out", None, self.scores)]
         columns = []
         for task in self.tasks:
             own = [score for score in self.scores if score.task == task.name]
@@ -77,14 +98,24 @@ class StudyScores:
     def lines(self) -> list[tuple[str, Variant, int | None]]:
         """Return a title, a variant and a snapshot for each row of results."""
         return [
-            (variant.display_name + (f", {step:,} updates" if step else ""), variant, step)
+            (variant.display_name + ("" if step is None else f", {step:,} updates"), variant, step)
             for variant in self.study.variants
             for step in dict.fromkeys(score.step for score in self.scores if score.variant == variant.name)
         ]
 
     @property
-    def baseline_name(self) -> str:
-        return "Chance" if self.study.zero_shot else "Majority class"
+    def draws_updates(self) -> bool:
+        """Unasked, it does so for a publisher's checkpoints."""
+        if self.study.figure is None and self.study.zero_shot and "model" in self.study.vary:
+            return all(score.step is not None for score in self.scores)
+        return self.study.figure == "updates"
+
+    def baseline_name(self, tasks: list[Task]) -> str:
+        if self.study.zero_shot:
+            return "Chance"
+        if all(task.regression for task in tasks):
+            return "Always the mean"
+        return "Majority class or mean" if any(task.regression for task in tasks) else "Majority class"
 
     def wide(self) -> TextTable:
         """Variants down and tasks across, as in the paper."""
@@ -97,12 +128,20 @@ class StudyScores:
                 muted.add(len(rows))
                 rows.append([title, format_metric("", average), *cells] if has_average else [title, *cells])
 
+        # The bag of words learns from a variant's own training examples, so variants may each have their own.
+        words = {v.name: [column.bag_of_words(v) for column in columns] for v in self.study.variants}
+        known = [[value for value in values if value is not None] for values in zip(*words.values(), strict=True)]
+        words_differ = any(len(set(values)) > 1 for values in known)
         for title, variant, step in self.lines():
             cells = [column.summary(variant, step).text() for column in columns]
             rows.append([title, *([self.average(variant, step).text()] if has_average else []), *cells])
             reference("in the paper (test)", [column.paper(variant) for column in columns], self.paper_average(variant))
+            if words_differ:
+                reference("bag of words", words[variant.name], None)
+        if not words_differ:
+            reference("Bag of words", [values[0] if values else None for values in known], None)
         average = mean_of_all([column.baseline for column in self.averaged_columns()])
-        reference(self.baseline_name, [column.baseline for column in columns], average)
+        reference(self.baseline_name(self.tasks), [column.baseline for column in columns], average)
         header = ["", "Average"] if has_average else [""]
         header += [f"{column.title}\n{column.details}" for column in columns]
         return TextTable(header, rows, muted=muted)
@@ -116,15 +155,16 @@ class StudyScores:
                 names = [", ".join(names)]
             for number, (title, variant, step) in enumerate(self.lines()):
                 score = _on_one_line(column.summary(variant, step))
-                references = (format_metric(column.metric, value) for value in (column.paper(variant), column.baseline))
-                rows.append([names[number] if number < len(names) else "", title, score, *references])
+                references = (column.paper(variant), column.bag_of_words(variant), column.baseline)
+                cells = [format_metric(column.metric, value) for value in references]
+                rows.append([names[number] if number < len(names) else "", title, score, *cells])
         if self.has_average:
             for number, (title, variant, step) in enumerate(self.lines()):
-                paper = format_metric("", self.paper_average(variant))
-                rows.append(["" if number else "Average", title, _on_one_line(self.average(variant, step)), paper, ""])
-        return TextTable(
-            ["Task", "Variant", "Score", "Paper\n(test)", self.baseline_name.replace(" ", "\n")], rows, left=2
-        )
+                score, paper = _on_one_line(self.average(variant, step)), format_metric("", self.paper_average(variant))
+                rows.append(["" if number else "Average", title, score, paper, "-", "-"])
+        baseline = self.baseline_name(self.tasks).replace(" ", "\n", 1)
+        header = ["Task", "Variant", "Score", "Paper\n(test)", "Bag of\nwords", baseline]
+        return TextTable(header, rows, left=2).without_empty(*header[3:])
 
     def averaged_columns(self) -> list[Column]:
         """Return each task's first split, which is the one that claims use too."""
@@ -154,9 +194,28 @@ class StudyScores:
         return Summary("", values, frozenset(score.status for _, score in own), margins=margins)
 
 
+def ceiling_of(task: Task | None) -> float:
+    """Return the score that is 1 in Figure 2, right."""
+    return (task and task.zero_shot and task.zero_shot.ceiling) or 1
+
+
 def _on_one_line(summary: Summary) -> str:
     score, *details = summary.text().split("\n")
     return f"{score} ({'; '.join(details)})" if details else score
+
+
+def pretraining_table(rows: dict[str, list[CellScore]]) -> TextTable:
+    """`rows` has a title for each model, and its held-out score for each seed."""
+    table = []
+    for title, scores in rows.items():
+        parameters = next((f"{score.parameters:,}" for score in scores if score.parameters), "-")
+        losses = [score.held_out_loss for score in scores if score.held_out_loss is not None]
+        loss = f"{statistics.fmean(losses):.3f}" if losses else "-"
+        bits = Summary.of(scores, "bits_per_byte")
+        table.append([title, parameters, loss, "-" if losses and not bits.values else bits.text()])
+    every = Column(None, "held-out", None, [score for scores in rows.values() for score in scores])
+    header = ["Pretraining", "Parameters", "Held-out loss\nnats per token", f"Bits per byte\n{every.scored_on}"]
+    return TextTable(header, table)
 
 
 def verdict_in_words(claim: ClaimResult) -> str:
@@ -181,8 +240,9 @@ def claims_table(claims: list[ClaimResult]) -> TextTable:
             signed(claim, claim.paper_difference),
             signed(claim, claim.difference),
             "-" if claim.low is None else f"{signed(claim, claim.low)} to {signed(claim, claim.high)}",
-            f"{len(claim.tasks)} × {claim.seeds}",
+            f"{len(claim.tasks)} × {claim.seeds}" if claim.tasks else str(claim.seeds),
         ]
         for claim in claims
     ]
-    return TextTable(["Claim", "Verdict", "Paper", "Ours", "95% interval", "Tasks × seeds"], rows, left=2)
+    runs = "Tasks × seeds" if any(claim.tasks for claim in claims) else "Seeds"
+    return TextTable(["Claim", "Verdict", "Paper", "Ours", "95% interval", runs], rows, left=2).without_empty("Paper")
