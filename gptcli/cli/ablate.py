@@ -22,7 +22,7 @@ EXAMPLES = (
 )
 OPTIONS = {
     "studies": o.argument(list[str], "Names from `gptcli recipes list`, or files. Default: table5.", None),
-    "scale": o.option(str, "NAME", "demo, tiny, cpu, gpu or paper. Default: the study's, else gpu or cpu."),
+    "scale": o.option(str, "NAME", "demo, micro, cpu, gpu or paper. Default: the study's, else gpu or cpu."),
     "model": o.option(str, "M", "Default, without --corpus: runs/pretrain, else the paper's."),
     "corpus": o.option(list[str], "PATH", "Text for the study's own pretraining."),
     "data": o.DATA,

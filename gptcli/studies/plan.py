@@ -11,7 +11,7 @@ from gptcli.data.own.task import name_of_file, read_task
 from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.errors import UsageError
-from gptcli.jobs.evaluate import zero_shot_splits
+from gptcli.jobs.evaluate_language_model import zero_shot_splits
 from gptcli.jobs.finetune import plan_finetuning, split_to_score, splits_for
 from gptcli.records import as_list
 from gptcli.settings import FinetuneSettings, merge_layers, resolve
