@@ -97,6 +97,7 @@ class Training(Record):
     weight_decay: float = Field(0.01, ge=0, description="Decoupled decay, on all but biases and gains.")
     clip_norm: float = Field(1.0, gt=0, description="The gradient's norm is clipped to this.")
     dropout: float = Field(0.1, ge=0, lt=1, description="On embeddings, attention weights and residual branches.")
+    kernels: bool = Field(True, description="false: train through the plain formulas of attention and L1, as written.")
     seed: int = Field(0, ge=0, lt=2**32, description="Decides new weights, data order and dropout.")
 
 
@@ -180,9 +181,8 @@ def require_known(keys: Iterable[str], *kinds: type[Training]) -> None:
     known = {key: None for record in records for key in record.model_fields}
     for key in keys:
         if key not in known:
-            raise UsageError(
-                f'There is no setting "{key}"{" for this command" * bool(kinds)}. {suggest(str(key), known)}'
-            )
+            where = " for this command" if kinds else ""
+            raise UsageError(f'There is no setting "{key}"{where}. {suggest(str(key), known)}')
 
 
 def resolve(kind: type[Settings], *layers: Mapping[str, Any]) -> tuple[Settings, Execution]:

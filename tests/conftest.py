@@ -32,8 +32,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _without_drawing_losses(monkeypatch):
     """Drawing takes longer than a tiny run. The shared runs below, which are made first, do draw theirs."""
-    for job in ("pretrain", "finetune"):
-        monkeypatch.setattr(f"gptcli.jobs.{job}.draw_losses", lambda entries, title, path: path.touch())
+    monkeypatch.setattr("gptcli.training.run.draw_losses", lambda entries, title, path: path.touch())
 
 
 @pytest.fixture(scope="session")

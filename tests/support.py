@@ -143,13 +143,14 @@ def logged_steps(folder):
 
 def stop_at(monkeypatch, step):
     """Send this process a Ctrl-C during the given update."""
-    from gptcli.training.loop import Loop
+    from gptcli.training.recovery import Recovery
 
-    apply = Loop._apply
+    update = Recovery.update
 
-    def apply_then_interrupt(self, outcome):
-        if self.state.step + 1 == step:
+    def update_then_interrupt(self, *given):
+        made = update(self, *given)
+        if self.state.step == step:
             signal.raise_signal(signal.SIGINT)
-        return apply(self, outcome)
+        return made
 
-    monkeypatch.setattr(Loop, "_apply", apply_then_interrupt)
+    monkeypatch.setattr(Recovery, "update", update_then_interrupt)

@@ -18,6 +18,8 @@ from gptcli.errors import RunError
 def _command(module: ModuleType) -> Callable[..., None]:
     def command(cli_context: typer.Context, json: bool, debug: bool, **values: Any) -> None:
         with job(cli_context, debug):
+            if "json" in module.OPTIONS:  # the command works differently with it
+                values["json"] = json
             output = module.run(options.given(values))
             show_json(output.result.as_json()) if json else show(*output.report)
             if output.failure:

@@ -57,12 +57,7 @@ def run(flags: o.Flags) -> Output:
     onward = ["eval", result.out]
     if "train" in flags:
         report += class_report(result)
-        onward = [
-            "predict",
-            result.out,
-            "FILE",
-            "--out",
-            "predictions.csv",
-            *["--probabilities"] * bool(result.classes),
-        ]
+        onward = ["predict", result.out, "FILE", "--out", "predictions.csv"]
+        if result.classes:
+            onward.append("--probabilities")
     return Output(result, [*report, f"\nSaved in {result.out}.", next_step("gptcli", *onward)])

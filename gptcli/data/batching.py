@@ -1,6 +1,7 @@
 """What the training loop asks of its data, and how an update is shared out and cut up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar, Protocol, TypeVar
@@ -14,8 +15,8 @@ Batch = TextBatch | TaskBatch
 
 
 @dataclass(frozen=True)
-class Share:
-    """The part of the work that one process does, and the most tokens it takes in one pass."""
+class Cutter:
+    """Takes one process's part of the work, and cuts it into micro-batches of at most so many tokens."""
 
     micro_batch_tokens: int
     rank: int = 0
@@ -46,7 +47,28 @@ class BatchSource(Protocol):
 
     def examples_in(self, step: int) -> int: ...
 
-    def micro_batches(self, step: int, share: Share) -> Sequence[Batch]: ...
+    def micro_batches(self, step: int, cutter: Cutter) -> Sequence[Batch]: ...
+
+
+class Loader(ThreadPoolExecutor):
+    """Hands out an update's micro-batches, while a thread prepares those of the next."""
+
+    def __init__(self, source: BatchSource, cutter: Cutter) -> None:
+        super().__init__(max_workers=1)
+        self.source, self.cutter = source, cutter
+        self.tokens_in_use: int | None = None  # of the micro-batch that is being worked on
+        self._upcoming: dict[tuple[int, Cutter], Future[Sequence[Batch]]] = {}
+
+    def micro_batches(self, step: int, until: Callable[[], bool]) -> Iterator[Batch]:
+        ready = self._upcoming.get((step, self.cutter))
+        batches = ready.result() if ready else self.source.micro_batches(step, self.cutter)
+        self._upcoming = {(step + 1, self.cutter): self.submit(self.source.micro_batches, step + 1, self.cutter)}
+        for batch in batches:
+            if until():
+                break
+            self.tokens_in_use = len(batch.flat.tokens)
+            yield batch
+        self.tokens_in_use = None
 
 
 @lru_cache(maxsize=2)

@@ -4,6 +4,8 @@ import logging
 
 import numpy as np
 
+from gptcli.data.tasks.inputs import Inputs
+from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.results import Score
 from gptcli.settings import FinetuneSettings
@@ -13,9 +15,13 @@ log = logging.getLogger(__name__)
 _MANY = 0.1
 
 
-def advise_on_cuts(share_cut: float, settings: FinetuneSettings, context: int) -> None:
+def advise_on_inputs(task: Task, inputs: Inputs, train: Split, settings: FinetuneSettings, context: int) -> None:
+    size = f"{len(inputs):,}" if len(inputs) == train.total else f"a sample of {len(inputs):,} of the {train.total:,}"
+    cut = f"{inputs.truncated:,} cut to {settings.max_length} tokens"
+    log.info(f"{task.display_name}: {size} training examples; {cut}.")
+    share_cut = inputs.truncated / len(inputs)
     if share_cut > _MANY and settings.long_text == "head":
-        longer = f", or raise max_length, up to {context:,}" * (settings.max_length < context)
+        longer = f", or raise max_length, up to {context:,}" if settings.max_length < context else ""
         log.info(f"{share_cut:.0%} of the texts lose their end. If that matters, --set long_text=tail or both{longer}.")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -18,16 +19,16 @@ from gptcli.settings import PretrainSettings, resolve
 from gptcli.system import progress
 from gptcli.system.files import read_json, write_json
 from gptcli.system.hardware import Hardware
-from gptcli.training import agreement
+from gptcli.training.agreement import dropout_error, kernel_error
 from gptcli.training.cost import forward_flops, matmul_flops_per_second, pretraining_tokens_per_second
 
 # The relative errors that rounding explains. On a GPU, cuDNN's fp32 is TF32, which rounds as fp16 does.
 _LIMITS = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
-_COMPARISONS: dict[str, Callable[[Hardware], float]] = {
-    "Pretraining and perplexity": agreement.language_model_error,
-    "Pairs in both orders, pre-norm": partial(agreement.task_error, format="similarity", norm="pre"),
-    "Answers that share a prefix": partial(agreement.task_error, format="multiple-choice"),
-    "LSTM": partial(agreement.task_error, format="entailment", backbone="lstm"),
+_COMPARISONS: dict[str, dict[str, Any]] = {
+    "Pretraining and perplexity": {"format": None},
+    "Pairs in both orders, pre-norm": {"format": "similarity", "norm": "pre"},
+    "Answers that share a prefix": {"format": "multiple-choice"},
+    "LSTM": {"format": "entailment", "backbone": "lstm"},
 }
 
 
@@ -42,16 +43,15 @@ def check(*, device: str = "auto", out: str | Path | None = None, overwrite: boo
     rows, speed = [], {}
     with progress.track("Checking", len(_LIMITS) + 2) as advance, progress.quietly():
         for done, precision in enumerate(_LIMITS, 1):
-            for name, error_on in _COMPARISONS.items():
+            for name, model in _COMPARISONS.items():
                 is_tf32 = (name, precision, hardware.device.type) == ("LSTM", "fp32", "cuda")
                 limit = _LIMITS["fp16" if is_tf32 else precision]
-                rows.append(_row(name, precision, limit, partial(error_on, Hardware(device, precision))))
+                rows.append(_row(name, precision, limit, partial(kernel_error, Hardware(device, precision), **model)))
             advance(done, precision)
         hardware = Hardware(device)
-        rows.append(_row("Dropout", "fp32", 0.01, partial(agreement.dropout_error, hardware)))
-        rows.append(
-            _row("Resume", hardware.precision, 1e-4 * (hardware.device.type == "mps"), partial(_resume, device))
-        )
+        rows.append(_row("Dropout", "fp32", 0.01, partial(dropout_error, hardware)))
+        limit = 1e-4 if hardware.device.type == "mps" else 0.0
+        rows.append(_row("Resume", hardware.precision, limit, partial(_resume, device)))
         advance(len(_LIMITS) + 1, "speed")
         try:
             speed = _speed(hardware)

@@ -1,6 +1,7 @@
 """Fine-tune a model on a task (paper, sections 3.2 and 3.3)."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,50 +13,54 @@ import torch
 
 from gptcli.data.own.task import name_of_file, read_task
 from gptcli.data.tasks.batches import TaskBatches
-from gptcli.data.tasks.examples import FileFlags, Format
+from gptcli.data.tasks.examples import FileFlags, Format, Layout
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.recipe import Task, find_task
 from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
-from gptcli.jobs.advice import advise_on_classes, advise_on_cuts
+from gptcli.jobs.advice import advise_on_classes, advise_on_inputs
+from gptcli.metrics import METRICS
 from gptcli.model import GptcliConfig
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights.lora import add_lora
 from gptcli.model.weights.transfer import start_task_model
 from gptcli.records import validate
 from gptcli.results import FinetuneResult
-from gptcli.runs.logbook import draw_losses, read_log
-from gptcli.runs.models import KEPT_START, StoredModel, find_start, refuse_writing_over
+from gptcli.runs.models import KEPT_START, StoredModel, find_start
 from gptcli.runs.record import Identity, RunInputs, read_run
-from gptcli.runs.saving import run_card, save_all_but_weights, save_model, special_token_ids
+from gptcli.runs.saving import special_token_ids
 from gptcli.scoring.bag_of_words import BagOfWords
-from gptcli.scoring.predictions import Predictor, write_predictions
-from gptcli.scoring.scores import score_predictions
-from gptcli.settings import GPT2_MODEL, LORA_FINETUNE_LR, Execution, FinetuneSettings, Reading, default_model, resolve
+from gptcli.scoring.predictions import Predictions, Predictor, write_predictions
+from gptcli.scoring.scores import metrics_of, score_predictions
+from gptcli.settings import (
+    GPT2_MODEL,
+    LORA_FINETUNE_LR,
+    Execution,
+    FinetuneSettings,
+    Reading,
+    default_model,
+    merge_layers,
+    resolve,
+)
 from gptcli.system.files import fingerprint
 from gptcli.system.hardware import Hardware
 from gptcli.tables import Rows
-from gptcli.training.loop import Loop
-from gptcli.training.run import Hooks, Run, open_run
-from gptcli.training.schedule import rates_in_words
+from gptcli.training.run import Plan, Run, open_run
 
 log = logging.getLogger(__name__)
 _TRAIN_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
-class FinetunePlan:
-    """A run whose inputs are found and checked, before any slow step."""
-
+class FinetunePlan(Plan):
+    settings: FinetuneSettings
+    start: StoredModel
     task: Task
     origin: dict[str, str]
     train: Split
     scored: list[Split]  # dev first
-    settings: FinetuneSettings
-    execution: Execution
-    hardware: Hardware
-    start: StoredModel
+    title = "Fine-tuning"
 
     @property
     def identity(self) -> Identity:
@@ -106,22 +111,87 @@ def finetune(
     task_name = recipe.name if recipe else name_of_file(Path(train)) if isinstance(train, str | Path) else "data"
     folder = Path(out) if out else Path("runs", re.sub(r"[^\w .-]", "_", task_name).strip(". ") or "task")
 
-    def find_data() -> TaskData:
-        if train is not None:
-            earlier = read_run(folder)
-            earlier = None if overwrite and earlier and earlier.result else earlier
-            return read_task(train, dev, flags, earlier.task.layout if earlier and earlier.task else None)
-        assert recipe is not None
-        found = TaskData.locate(recipe, data, [Path(str(task)).parent] if Path(str(task)).is_file() else [])
-        splits_for(found, checked)
-        return found
-
-    task_data = hardware.on_main(find_data)  # before the model, whose download is the slower step
+    # The data comes before the model, whose download is the slower step.
+    if recipe:
+        task_data = hardware.on_main(lambda: _recipe_data(recipe, Path(str(task)), data, checked))
+    else:
+        task_data = hardware.on_main(lambda: read_task(train, dev, flags, _earlier_layout(folder, overwrite)))
     plan_from = partial(plan_finetuning, task_data, overrides=settings)
     device = None if checked.lora else hardware.device
     start = find_start(name, folder, overwrite, device, lambda start: plan_from(start).identity)
     log.info(start.describe())
     return run_finetuning(plan_from(start), folder, overwrite)
+
+
+def _recipe_data(recipe: Task, path: Path, data: str | Path | None, settings: FinetuneSettings) -> TaskData:
+    found = TaskData.locate(recipe, data, [path.parent] if path.is_file() else [])
+    splits_for(found, settings)
+    return found
+
+
+def _earlier_layout(folder: Path, overwrite: bool) -> Layout | None:
+    """A file is read as the folder's run read it, unless that run is to be replaced."""
+    earlier = read_run(folder)
+    if earlier is None or earlier.task is None or (overwrite and (earlier.result or earlier.task.regression)):
+        return None
+    return earlier.task.layout
+
+
+def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> FinetuneResult:
+    with open_run(plan, out, overwrite) as run:
+        return run.stored_result(FinetuneResult) or _train(plan, run)
+
+
+def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
+    """Data, model, train, score, save."""
+    task, settings, train, start = plan.task, plan.settings, plan.train, plan.start
+    tokenizer = start.tokenizer.with_task_tokens()
+    inputs = Inputs(train.examples, task.format, tokenizer, settings.max_length, settings.long_text, cache=True)
+    labels = torch.tensor([example.label for example in train.examples])
+    advise_on_inputs(task, inputs, train, settings, start.config.n_positions)
+
+    model = starting_model(plan, tokenizer)
+    shares = model.transformer.can_share_prefixes
+    batches = TaskBatches(inputs, labels, settings.batch_size, settings.seed, settings.lm_coef, shares)
+    predictor = Predictor(model, tokenizer, settings.max_length, plan.hardware, settings.long_text)
+
+    origin = RunInputs(**plan.origin, model=start.name, model_step=start.unfinished.step if start.unfinished else None)
+    for step in run.train(model, tokenizer, batches, inputs=origin, task=task):
+        ends_an_epoch = step.number % batches.steps_per_epoch == 0 or step.number == run.steps
+        if settings.keep_best and ends_an_epoch:
+            dev, metric = plan.scored[0], task.metrics[0]
+            value = metrics_of(task, dev, predictor(dev.examples).values)[metric]
+            if value is not None:
+                step.scores[f"dev_{metric}"] = value
+                run.recovery.keep_if_best(METRICS[metric].sign * value)
+
+    predictions = [predictor(split.examples, f"Scoring {split.name}") for split in plan.scored]
+    scores = [score_predictions(task, s, p.values, p.truncated) for s, p in zip(plan.scored, predictions, strict=True)]
+    if task.layout:
+        scores = list(map(BagOfWords(task, train.examples).beside, scores, plan.scored))
+    advise_on_classes(scores[0], train, settings)
+    result = FinetuneResult(
+        **dict(scores[0]) | {"chosen_on_dev": run.state.best_step is not None},
+        out=str(run.folder.path),
+        model=start.name,
+        steps=run.steps,
+        parameters=model.num_parameters(),
+        trainable_parameters=model.num_parameters(only_trainable=True),
+        train_examples=len(inputs),
+        train_split_examples=train.total,
+        train_truncated=inputs.truncated,
+        examples_per_second=run.state.per_second(run.state.timed_examples),
+        train_loss=run.state.train_loss,
+        skipped_updates=run.state.skipped_updates,
+        best_epoch=run.state.best_step and math.ceil(run.state.best_step / batches.steps_per_epoch),
+        other_splits=scores[1:],
+    )
+    return run.finish(result, partial(_write_scores, plan.scored, predictions))
+
+
+def _write_scores(splits: list[Split], predictions: list[Predictions], folder: Path) -> None:
+    for split, predicted in zip(splits, predictions, strict=True):
+        write_predictions(split, predicted, folder / f"scores-{split.name}.jsonl")
 
 
 def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, Any]) -> FinetunePlan:
@@ -130,14 +200,14 @@ def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, 
         raise UsageError(f"{start.name} has {start.config.n_layer} layers, so --transfer-layers cannot be {layers}.")
     hardware = Hardware(execution.device, execution.precision)
     train, *scored = hardware.on_main(lambda: splits_for(data, settings))
-    return FinetunePlan(data.task, data.origin, train, scored, settings, execution, hardware, start)
+    return FinetunePlan(settings, execution, hardware, start, data.task, data.origin, train, scored)
 
 
 def finetuning_settings(
     task: Task, config: GptcliConfig, overrides: Mapping[str, Any]
 ) -> tuple[FinetuneSettings, Execution]:
     own_rate = {"lr": config.finetune_lr} if config.finetune_lr else {}
-    if resolve(FinetuneSettings, task.settings, overrides)[0].lora:  # few weights, which have to move further
+    if merge_layers(task.settings, overrides).get("lora"):  # few weights, which have to move further
         own_rate = {"lr": max(config.finetune_lr or 0, LORA_FINETUNE_LR)}
     settings, execution = resolve(FinetuneSettings, own_rate, task.settings, overrides)
     if settings.class_weight and not task.labels:
@@ -167,12 +237,6 @@ def split_to_score(data: TaskData, name: str, settings: FinetuneSettings) -> Spl
     return data.split(name, min(cap or _TRAIN_SAMPLE, _TRAIN_SAMPLE) if name == "train" else cap)
 
 
-def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> FinetuneResult:
-    refuse_writing_over(plan.start, out)
-    with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
-        return run.complete(FinetuneResult, lambda: _train(plan, run))
-
-
 def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
     task, settings, start = plan.task, plan.settings, plan.start
     changes = special_token_ids(tokenizer, for_task=True) | {
@@ -180,6 +244,7 @@ def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
         "task_format": task.format,
         "dropout": settings.dropout,
         "head_dropout": settings.head_dropout,
+        "kernels": settings.kernels,
         "id2label": dict(enumerate(task.labels or ["score"])),
         "label2id": {label: number for number, label in enumerate(task.labels or ["score"])},
     }
@@ -213,72 +278,3 @@ def _balancing_weights(task: Task, train: Split) -> list[float]:
         return ((len(labels) - counts).clamp_min(1) / counts.clamp_min(1)).tolist()
     counts = labels.bincount(minlength=len(task.labels))
     return (len(labels) / len(counts) / counts.clamp_min(1)).tolist()
-
-
-def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
-    task, settings, train = plan.task, plan.settings, plan.train
-    tokenizer = plan.start.tokenizer.with_task_tokens()
-    inputs = Inputs(train.examples, task.format, tokenizer, settings.max_length, settings.long_text, cache=True)
-    size = f"{len(inputs):,}" if len(inputs) == train.total else f"a sample of {len(inputs):,} of the {train.total:,}"
-    log.info(
-        f"{task.display_name}: {size} training examples; {inputs.truncated:,} cut to {settings.max_length} tokens."
-    )
-    advise_on_cuts(inputs.truncated / len(inputs), settings, plan.start.config.n_positions)
-    model = starting_model(plan, tokenizer)
-    labels = torch.tensor([example.label for example in train.examples])
-    shares = model.transformer.can_share_prefixes
-    batches = TaskBatches(inputs, labels, settings.batch_size, settings.seed, settings.lm_coef, shares)
-    predictor = Predictor(model, tokenizer, settings.max_length, plan.hardware, settings.long_text)
-
-    def after_update(loop: Loop) -> dict[str, float]:
-        if not settings.keep_best or (loop.state.step % batches.steps_per_epoch and loop.state.step < loop.steps):
-            return {}
-        dev, metric = plan.scored[0], task.metrics[0]
-        value = score_predictions(task, dev, predictor(dev.examples).values).metrics[metric]
-        if value is None:
-            return {}
-        loop.keep_if_best(-value if metric == "rmse" else value)
-        return {f"dev_{metric}": value}
-
-    def draw(path: Path) -> None:
-        draw_losses(read_log(run.folder.path), f"Fine-tuning on {task.display_name}", path)
-
-    hooks = Hooks(after_update, lambda path: save_all_but_weights(model, tokenizer, path, settings.max_length), draw)
-    step = plan.start.unfinished.step if plan.start.unfinished else None
-    facts = {"inputs": RunInputs(**plan.origin, model=plan.start.name, model_step=step), "task": task}
-    state = run.train(model, batches, settings, hooks, plan.start, **facts, tokenizer_fingerprint=tokenizer.fingerprint)
-
-    predictions = [predictor(split.examples, f"Scoring {split.name}") for split in plan.scored]
-    scores = [score_predictions(task, s, p.values, p.truncated) for s, p in zip(plan.scored, predictions, strict=True)]
-    if task.layout:
-        scores = list(map(BagOfWords(task, train.examples).beside, scores, plan.scored))
-    dev, *others = scores
-    advise_on_classes(dev, train, settings)
-    result = FinetuneResult(
-        **dict(dev) | {"chosen_on_dev": state.best_step is not None},
-        out=str(run.folder.path),
-        model=plan.start.name,
-        steps=state.step,
-        parameters=model.num_parameters(),
-        trainable_parameters=model.num_parameters(only_trainable=True),
-        train_examples=len(inputs),
-        train_split_examples=train.total,
-        train_truncated=inputs.truncated,
-        examples_per_second=state.per_second(state.timed_examples),
-        train_loss=state.train_loss,
-        skipped_updates=state.skipped_updates,
-        best_epoch=state.best_step and -(-state.best_step // batches.steps_per_epoch),
-        other_splits=others,
-    )
-
-    def write_results(folder: Path) -> None:
-        if plan.execution.save_weights:
-            save_model(model, tokenizer, folder, settings.max_length)
-        for split, predicted in zip(plan.scored, predictions, strict=True):
-            write_predictions(split, predicted, folder / f"scores-{split.name}.jsonl")
-        draw(folder / "loss.png")
-        card = run_card(model.config, result, settings, rates_in_words(settings, state.step))
-        (folder / "README.md").write_text(card, encoding="utf-8")
-
-    run.write(write_results)
-    return result

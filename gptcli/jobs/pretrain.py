@@ -20,23 +20,20 @@ from gptcli.errors import RunError, UsageError
 from gptcli.jobs.generate import Sampling, sample
 from gptcli.jobs.sizing import CHOSEN_KEYS, choose_size, say_what_was_chosen
 from gptcli.model import GptcliConfig, GptcliForCausalLM
-from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights.decoder_config import nanochat_config
 from gptcli.records import Preset, as_list, find_recipe, read_recipe
 from gptcli.results import PretrainResult
 from gptcli.runs.configs import count_parameters
-from gptcli.runs.logbook import draw_losses, read_log
-from gptcli.runs.models import StoredModel, find_start, find_tokenizer, refuse_writing_over
+from gptcli.runs.models import StoredModel, find_start, find_tokenizer
 from gptcli.runs.record import Identity, RunInputs, RunRecord, read_run
-from gptcli.runs.saving import generation_config, run_card, save_all_but_weights, save_model, special_token_ids
+from gptcli.runs.saving import generation_config, special_token_ids
 from gptcli.scoring.likelihood import perplexity, text_loss
-from gptcli.settings import PAPER_FINETUNE_LR, PRETRAIN_OUT, Execution, PretrainSettings, resolve
+from gptcli.settings import PAPER_FINETUNE_LR, PRETRAIN_OUT, PretrainSettings, resolve
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import BYTES_TO_TRAIN, require_memory
 from gptcli.training.cost import pretraining_tokens_per_second
-from gptcli.training.loop import Loop
-from gptcli.training.run import Hooks, Run, open_run
-from gptcli.training.schedule import peak_rate, rates_in_words
+from gptcli.training.run import Plan, Run, open_run
+from gptcli.training.schedule import peak_rate
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +43,12 @@ _VALIDATIONS = 10
 
 
 @dataclass(frozen=True)
-class PretrainPlan:
-    """A run whose inputs are found and checked, before any slow step."""
-
+class PretrainPlan(Plan):
+    settings: PretrainSettings
     sources: list[str]
     corpus: Corpus
-    settings: PretrainSettings
-    execution: Execution
-    hardware: Hardware
-    start: StoredModel | None
     tokenizer: Tokenizer | None  # None: learn one
+    title = "Pretraining"
 
     @property
     def identity(self) -> Identity:
@@ -87,25 +80,73 @@ def pretrain(
     return run_pretraining(plan, out, overwrite)
 
 
-def _sized(plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given: Mapping[str, Any]) -> PretrainPlan:
-    """The same command takes the choice that its run has recorded, however fast the machine is today."""
-    minutes = plan.settings.minutes
-    if plan.start or not minutes:
-        raise UsageError("--preset auto sizes a new model to --minutes. Leave out --model, --steps and --epochs.")
-
-    def speed_of(trial: PretrainSettings) -> float:
-        config = new_config(trial, trial.vocab_size)
-        return pretraining_tokens_per_second(config, trial, plan.hardware, patience_seconds=min(minutes / 5, 3))
-
-    is_same = earlier and earlier.settings.get("fit_to_minutes") and earlier.settings["minutes"] == minutes
-    is_replaced = overwrite and earlier and (earlier.result or earlier.fingerprints != plan.identity.fingerprints)
-    if earlier and is_same and not is_replaced:
-        chosen = {key: earlier.settings[key] for key in CHOSEN_KEYS}
+def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> PretrainResult:
+    settings = plan.settings
+    folder = out.resolve()
+    is_inside_corpus = any(Path(source) in (folder, *folder.parents) for source in plan.sources)
+    if is_inside_corpus and any(folder in Path(file).resolve().parents for file in plan.corpus.files):
+        raise UsageError(f"--out {out} holds part of the corpus, and a run folder is never read as text. Use another.")
+    if plan.start:
+        log.info(plan.start.describe())
     else:
-        chosen = choose_size(plan.settings, plan.corpus.size_bytes, speed_of)
-    settings, _ = resolve(PretrainSettings, plan.settings.model_dump(), chosen, given)
-    say_what_was_chosen(settings)
-    return replace(plan, settings=settings)
+        config = new_config(settings, plan.tokenizer.size if plan.tokenizer else settings.vocab_size)
+        way_out = "Lower its layers, width, context or vocab_size."
+        require_memory(count_parameters(config), BYTES_TO_TRAIN, plan.hardware.device, "The new model", way_out)
+        log.info(f"Model: new ({config.shape_in_words})")
+    with open_run(plan, out, overwrite) as run:
+        return run.stored_result(PretrainResult) or _train(plan, run)
+
+
+def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
+    """Data, model, train, score, save."""
+    settings, hardware, start = plan.settings, plan.hardware, plan.start
+    tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
+    hardware.on_main(lambda: len(tokenise(plan.corpus, tokenizer).ids))
+    tokens = tokenise(plan.corpus, tokenizer)  # the others find it cached, unless their node has a disk of its own
+    ids = tokens.ids[: settings.max_tokens]
+    batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed)
+    log.info(f"Corpus: {len(ids):,} tokens, of which {sum(map(len, batches.held_out())):,} are held out.")
+
+    model = _starting_model(plan, tokenizer)
+    held_out = HeldOutText(model, tokenizer, batches, hardware)
+
+    model_step = start.unfinished.step if start and start.unfinished else None
+    inputs = RunInputs(corpus=plan.sources, model=start.name if start else None, model_step=model_step)
+    for step in run.train(model, tokenizer, batches, inputs=inputs):
+        if step.is_time_to_show:
+            run.shown_scores += held_out.show(step.number)
+        if settings.snapshots and step.number in snapshot_steps(settings.snapshots, run.steps):
+            run.recovery.require_finite_weights()
+            model.config.pretraining_tokens = _tokens_in_all(start, run.state.tokens)
+            run.write(run.save_model, f"checkpoints/snapshot-{step.number:08d}")
+        interval = max(run.steps // _VALIDATIONS, 50)
+        if step.number % interval == 0:
+            loss = step.scores["val_sample_loss"] = held_out.sample_loss(hardware)
+            log.info(f"Step {step.number:,}: held-out loss {loss:.3f}.")
+            if step.number == 4 * interval and step.number < run.steps:
+                _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} updates the")
+
+    val_loss, val_tokens = held_out.loss()
+    if not math.isfinite(val_loss):
+        raise RunError(f"The held-out loss is not finite after step {run.steps}, so nothing was saved. Lower --lr.")
+    _warn_if_stuck(val_loss, tokens.unigram_loss, run, "The")
+    result = PretrainResult(
+        out=str(run.folder.path),
+        steps=run.steps,
+        parameters=model.num_parameters(),
+        tokens=run.state.tokens,
+        tokens_per_second=run.state.per_second(run.state.timed_tokens),
+        train_loss=run.state.train_loss,
+        val_loss=val_loss,
+        val_perplexity=perplexity(val_loss),
+        val_tokens=val_tokens,
+        unigram_loss=tokens.unigram_loss,
+        skipped_updates=run.state.skipped_updates,
+        sample=held_out.continuation(60).strip(),
+    )
+
+    model.config.pretraining_tokens = _tokens_in_all(start, run.state.tokens)
+    return run.finish(result, lambda folder: None)
 
 
 def plan_pretraining(
@@ -140,26 +181,29 @@ def plan_pretraining(
             f"To end a document at each: --set 'end_of_document={END_OF_TEXT}'"
         )
     names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
-    return PretrainPlan(names, corpus, settings, execution, hardware, start, start.tokenizer if start else taken)
+    return PretrainPlan(settings, execution, hardware, start, names, corpus, start.tokenizer if start else taken)
 
 
-def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> PretrainResult:
-    settings = plan.settings
-    if plan.start:
-        refuse_writing_over(plan.start, out)
-    folder = out.resolve()
-    is_inside_corpus = any(Path(source) in (folder, *folder.parents) for source in plan.sources)
-    if is_inside_corpus and any(folder in Path(file).resolve().parents for file in plan.corpus.files):
-        raise UsageError(f"--out {out} holds part of the corpus, and a run folder is never read as text. Use another.")
-    if plan.start:
-        log.info(plan.start.describe())
+def _sized(plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given: Mapping[str, Any]) -> PretrainPlan:
+    """The same command takes the choice that its run has recorded, however fast the machine is today."""
+    minutes = plan.settings.minutes
+    if plan.start or not minutes:
+        raise UsageError("--preset auto sizes a new model to --minutes. Leave out --model, --steps and --epochs.")
+
+    is_same = earlier and earlier.settings.get("fit_to_minutes") and earlier.settings["minutes"] == minutes
+    is_replaced = overwrite and earlier and (earlier.result or earlier.fingerprints != plan.identity.fingerprints)
+    if earlier and is_same and not is_replaced:
+        chosen = {key: earlier.settings[key] for key in CHOSEN_KEYS}
     else:
-        config = new_config(settings, plan.tokenizer.size if plan.tokenizer else settings.vocab_size)
-        way_out = "Lower its layers, width, context or vocab_size."
-        require_memory(count_parameters(config), BYTES_TO_TRAIN, plan.hardware.device, "The new model", way_out)
-        log.info(f"Model: new ({config.shape_in_words})")
-    with open_run(out, plan.identity, plan.execution, plan.hardware, overwrite) as run:
-        return run.complete(PretrainResult, lambda: _train(plan, run))
+        chosen = choose_size(plan.settings, plan.corpus.size_bytes, partial(_tokens_per_second, plan.hardware))
+    settings, _ = resolve(PretrainSettings, plan.settings.model_dump(), chosen, given)
+    say_what_was_chosen(settings)
+    return replace(plan, settings=settings)
+
+
+def _tokens_per_second(hardware: Hardware, settings: PretrainSettings) -> float:
+    patience = min((settings.minutes or 0) / 5, 3)
+    return pretraining_tokens_per_second(new_config(settings, settings.vocab_size), settings, hardware, patience)
 
 
 def new_config(settings: PretrainSettings, vocab_size: int) -> GptcliConfig:
@@ -170,7 +214,8 @@ def new_config(settings: PretrainSettings, vocab_size: int) -> GptcliConfig:
     if settings.backbone == "stock":
         stock = nanochat_config(settings.layers, settings.width, settings.heads, settings.context)
         shape |= {"norm": "pre", "stock": stock}
-    return GptcliConfig(**shape, vocab_size=vocab_size, n_positions=settings.context, dropout=settings.dropout)
+    shape |= settings.model_dump(include={"dropout", "kernels"})
+    return GptcliConfig(**shape, vocab_size=vocab_size, n_positions=settings.context)
 
 
 def snapshot_steps(count: int, steps: int) -> list[int]:
@@ -185,95 +230,6 @@ def _settings_of(start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool)
     inherited["context"] = min(resolve(PretrainSettings, recipe, {"steps": 1})[0].context, config.n_positions)
     # The default preset's rate is tuned for a small new model, and would wreck a large trained one.
     return inherited if keep_rate else inherited | {"lr": config.finetune_lr or PAPER_FINETUNE_LR}
-
-
-def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
-    settings, hardware, out = plan.settings, plan.hardware, run.folder.path
-    tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
-    hardware.on_main(lambda: len(tokenise(plan.corpus, tokenizer).ids))
-    tokens = tokenise(plan.corpus, tokenizer)  # the others find it cached, unless their node has a disk of its own
-    ids = tokens.ids[: settings.max_tokens]
-    batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed)
-    held_out = batches.held_out()
-    log.info(f"Corpus: {len(ids):,} tokens, of which {sum(map(len, held_out)):,} are held out.")
-    model = _starting_model(plan, tokenizer)
-    tokens_before = plan.start.config.pretraining_tokens if plan.start else 0
-    model.config.pretraining_tokens = tokens_before
-    prompt = [int(token) for token in held_out[len(held_out) // 2][:4]]
-    looks: list[dict[str, Any]] = []  # held-out losses that were taken by the clock, and so are not in the log
-
-    def save(tokens_seen: int, folder: Path) -> None:
-        model.config.pretraining_tokens = None if tokens_before is None else tokens_before + tokens_seen
-        save_model(model, tokenizer, folder, model.config.n_positions)
-
-    def held_out_loss(hardware: Hardware) -> float:
-        """Of a fixed sample, which costs no more than half an update."""
-        stripes = held_out[:: math.ceil(len(held_out) / (1.5 * settings.batch_size))]
-        texts = [stripe[: settings.context + 1] for stripe in stripes]
-        return text_loss(model, texts, settings.context, settings.context, hardware)[0]
-
-    def sample_text(tokens: int) -> str:
-        return tokenizer.decode(prompt + sample(model, tokenizer, prompt, Sampling(max_new_tokens=tokens), hardware))
-
-    def show_progress(step: int) -> None:
-        model.eval()
-        loss, text = held_out_loss(hardware.alone()), " ".join(sample_text(24).split())
-        looks.append({"step": step, "val_sample_loss": loss})
-        log.info(f"Step {step:,}: held-out loss {loss:.3f}. Sample: {text}")
-
-    def draw(path: Path) -> None:
-        draw_losses(read_log(out) + looks, "Pretraining", path)
-
-    def after_update(loop: Loop) -> dict[str, float]:
-        step = loop.state.step
-        if settings.snapshots and step in snapshot_steps(settings.snapshots, loop.steps):
-            loop.require_finite_weights()
-            run.write(partial(save, loop.state.tokens), f"checkpoints/snapshot-{step:08d}")
-        interval = max(loop.steps // _VALIDATIONS, 50)
-        if step % interval:
-            return {}
-        loss = held_out_loss(hardware)
-        log.info(f"Step {step:,}: held-out loss {loss:.3f}.")
-        if step == 4 * interval and step < loop.steps:
-            _warn_if_stuck(loss, tokens.unigram_loss, peak_rate(settings, loop.steps), f"After {step:,} updates the")
-        return {"val_sample_loss": loss}
-
-    def write_all_but_weights(folder: Path) -> None:
-        save_all_but_weights(model, tokenizer, folder, model.config.n_positions)
-
-    start, hooks = plan.start, Hooks(after_update, write_all_but_weights, draw, show_progress)
-    step = start.unfinished.step if start and start.unfinished else None
-    facts = {"inputs": RunInputs(corpus=plan.sources, model=start.name if start else None, model_step=step)}
-    state = run.train(model, batches, settings, hooks, start, **facts, tokenizer_fingerprint=tokenizer.fingerprint)
-
-    val_loss, val_tokens = text_loss(model, held_out, settings.context, settings.context, hardware, "Validating")
-    if not math.isfinite(val_loss):
-        raise RunError(f"The held-out loss is not finite after step {state.step}, so nothing was saved. Lower --lr.")
-    _warn_if_stuck(val_loss, tokens.unigram_loss, peak_rate(settings, state.step), "The")
-    result = PretrainResult(
-        out=str(out),
-        steps=state.step,
-        parameters=model.num_parameters(),
-        tokens=state.tokens,
-        tokens_per_second=state.per_second(state.timed_tokens),
-        train_loss=state.train_loss,
-        val_loss=val_loss,
-        val_perplexity=perplexity(val_loss),
-        val_tokens=val_tokens,
-        unigram_loss=tokens.unigram_loss,
-        skipped_updates=state.skipped_updates,
-        sample=sample_text(60).strip(),
-    )
-
-    def write_results(folder: Path) -> None:
-        if plan.execution.save_weights:
-            save(state.tokens, folder)
-        draw(folder / "loss.png")
-        card = run_card(model.config, result, settings, rates_in_words(settings, state.step))
-        (folder / "README.md").write_text(card, encoding="utf-8")
-
-    run.write(write_results)
-    return result
 
 
 def _own_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
@@ -291,21 +247,65 @@ def _own_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
 
 
 def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausalLM:
-    torch.manual_seed(plan.settings.seed)
+    settings = plan.settings
+    torch.manual_seed(settings.seed)
     if plan.start:
-        model = plan.start.language_model(dropout=plan.settings.dropout)
+        model = plan.start.language_model(dropout=settings.dropout, kernels=settings.kernels)
     else:
-        model = GptcliForCausalLM(new_config(plan.settings, tokenizer.size))
-        if isinstance(model.transformer, StockDecoder):
-            model.transformer.start_for_quick_learning()
-    model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": plan.settings.finetune_lr})
+        model = GptcliForCausalLM(new_config(settings, tokenizer.size))
+        model.transformer.start_for_pretraining()
+    model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": settings.finetune_lr})
+    model.config.pretraining_tokens = _tokens_in_all(plan.start, 0)
     model.generation_config = generation_config(model.config)
     return model
 
 
-def _warn_if_stuck(loss: float, unigram_loss: float, rate: float, opening: str) -> None:
+def _tokens_in_all(start: StoredModel | None, tokens: int) -> int | None:
+    before = start.config.pretraining_tokens if start else 0
+    return None if before is None else before + tokens
+
+
+def _warn_if_stuck(loss: float, unigram_loss: float, run: Run, opening: str) -> None:
     if loss > unigram_loss - _NEAR_UNIGRAM:
+        rate = peak_rate(run.plan.settings, run.steps)
         log.warning(
             f"{opening} held-out loss is {loss:.2f}, and token frequencies alone give {unigram_loss:.2f} (the unigram "
             f"loss). The run is too short, or it is stuck: then give an --lr below {rate:.3g}, or a longer warmup."
         )
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    """How a model does on the part of the corpus that it is not trained on."""
+
+    model: GptcliForCausalLM
+    tokenizer: Tokenizer
+    batches: TextBatches
+    hardware: Hardware
+
+    def loss(self) -> tuple[float, int]:
+        context = self.batches.context
+        return text_loss(self.model, self.batches.held_out(), context, context, self.hardware, "Validating")
+
+    def sample_loss(self, hardware: Hardware) -> float:
+        """Score a fixed sample, which costs no more than half an update."""
+        stripes, context = self.batches.held_out(), self.batches.context
+        some = stripes[:: math.ceil(len(stripes) / (1.5 * self.batches.batch_size))]
+        return text_loss(self.model, [stripe[: context + 1] for stripe in some], context, context, hardware)[0]
+
+    def continuation(self, tokens: int) -> str:
+        stripes = self.batches.held_out()
+        prompt = stripes[len(stripes) // 2][:4].tolist()
+        new = sample(self.model, self.tokenizer, prompt, Sampling(max_new_tokens=tokens), self.hardware)
+        return self.tokenizer.decode(prompt + new)
+
+    def show(self, step: int) -> list[dict[str, float]]:
+        """Say how the run is going, and return the point to draw."""
+        points = []
+        self.model.eval()
+        with suppress(RuntimeError, RunError):  # such as weights that diverge, which training then reports
+            loss, text = self.sample_loss(self.hardware.alone()), " ".join(self.continuation(24).split())
+            log.info(f"Step {step:,}: held-out loss {loss:.3f}. Sample: {text}")
+            points.append({"step": step, "val_sample_loss": loss})
+        self.model.train()
+        return points

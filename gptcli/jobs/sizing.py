@@ -45,7 +45,7 @@ def choose_size(
         if chosen and affordable < needed:
             break
         chosen, tokens = shape, affordable
-    return chosen | {"dropout": 0.1 * (tokens > useful_tokens), "finetune_lr": round(0.1 / chosen["width"], 6)}
+    return chosen | {"dropout": 0.1 if tokens > useful_tokens else 0.0, "finetune_lr": round(0.1 / chosen["width"], 6)}
 
 
 def say_what_was_chosen(settings: PretrainSettings) -> None:

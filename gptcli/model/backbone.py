@@ -2,12 +2,14 @@
 
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from gptcli.model.config import GptcliConfig
+from gptcli.model.fast.batch import FlatBatch
 
 _BACKBONES: dict[str, type[Any]] = {}
 
@@ -20,9 +22,12 @@ class GptcliPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
 
     def trained_weights(self) -> dict[str, Tensor]:
-        """Return what a checkpoint must hold: all but the frozen weights."""
         frozen = {name for name, parameter in self.named_parameters() if not parameter.requires_grad}
         return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """Return what a checkpoint must hold: all but the weights that stay in a base model's folder."""
+        return self.trained_weights() if self.config.base_model else self.state_dict()
 
     def _init_weights(self, module: nn.Module) -> None:
         """Weights start from N(0, 0.02), gains from one and biases from zero."""
@@ -39,7 +44,7 @@ class GptcliModel(GptcliPreTrainedModel):
 
     kind: ClassVar[str]
     has_cache = True
-    can_share_prefixes = True  # attention can branch from a shared prefix, and a recurrent state cannot
+    attends_flat = False  # whether `run_flat` follows a flat batch's own account of which token sees which
     _input_embed_layer = "wte"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -52,8 +57,50 @@ class GptcliModel(GptcliPreTrainedModel):
     def hidden_states(
         self, embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
     ) -> list[Tensor]:
-        """Return h0 and the output of each layer, all (batch, length, width) as the token embeddings are."""
+        """Return h0 and the output of each layer, all (batch, length, width) as the token embeddings are.
+
+        A backbone with attention also takes a list `attentions`, and adds the weights of each layer to it.
+        """
         raise NotImplementedError
+
+    def flat_hidden_states(self, batch: FlatBatch) -> Tensor:
+        """Return the last layer's output for each real token, (tokens, width)."""
+        return self.run_flat(batch) if self.config.kernels else self.run_padded(batch)
+
+    def run_flat(self, batch: FlatBatch) -> Tensor:
+        """A backbone may override this, to spend no work on padding."""
+        return self.run_padded(batch)
+
+    def run_padded(self, batch: FlatBatch) -> Tensor:
+        """Send a flat batch through the plain `forward`."""
+        if any(group.mask is not None for group in batch.groups):
+            raise ValueError("Sequences that share a prefix cannot be run padded.")
+        rows = zip(batch.to_rows(batch.tokens), batch.to_rows(torch.ones_like(batch.tokens)), strict=True)
+        return batch.from_rows([self(tokens, mask).last_hidden_state for tokens, mask in rows])
+
+    @property
+    def can_share_prefixes(self) -> bool:
+        """Attention can branch from a shared prefix. A recurrent state cannot, and nor can a padded batch."""
+        return self.attends_flat and self.config.kernels
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return next(module for module in self.modules() if isinstance(module, nn.ModuleList))
+
+    def flops_per_token(self, length: float) -> float:
+        """Return the cost of the blocks' forward pass: their matrices, and the causal half of attention's square."""
+        weights = sum(parameter.numel() for parameter in self.blocks.parameters() if parameter.ndim > 1)
+        return 2.0 * (weights + self.config.n_layer * int(length) * self.config.n_embd)
+
+    def bytes_per_token(self, element_bytes: int, checkpointing: bool) -> int:
+        """Return how much the blocks keep for the backward pass."""
+        config = self.config
+        activations = (20 * element_bytes + 12) * config.n_embd
+        attention_weights = (element_bytes + 1) * config.n_head * min(config.n_positions, 512)
+        return (activations + attention_weights) * (2 if checkpointing else config.n_layer + 1)
+
+    def start_for_pretraining(self) -> None:
+        """Called on a new model, for a backbone that starts otherwise than the paper's."""
 
     def output_layer(self) -> nn.Linear:
         """Return the layer from hidden states to next-token logits. In the paper, its weight is the embedding table."""
@@ -81,16 +128,24 @@ class GptcliModel(GptcliPreTrainedModel):
         use_cache: bool | None = None,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give either input_ids or inputs_embeds.")
         if cache is not None and not self.has_cache:
             raise ValueError(f"The {self.kind} backbone has no cache: generate with use_cache=False.")
-        if cache is None and use_cache and self.has_cache:
+        if cache is None and use_cache and self.has_cache and not (self.training and self.is_activation_checkpointing):
             cache = DynamicCache()
+        wants_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        wants_attentions = self.config.output_attentions if output_attentions is None else output_attentions
+        asked: dict[str, Any] = {"attentions": []} if wants_attentions else {}
+
         embeddings = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
-        states: list[Any] = self.hidden_states(embeddings, attention_mask, position_ids, cache)
-        wants_all = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        every_state = tuple(states) if wants_all else None
-        return BaseModelOutputWithPast(last_hidden_state=states[-1], hidden_states=every_state, cache=cache)
+        states: list[Any] = self.hidden_states(embeddings, attention_mask, position_ids, cache, **asked)
+        return BaseModelOutputWithPast(
+            last_hidden_state=states[-1],
+            hidden_states=tuple(states) if wants_states else None,
+            attentions=tuple(asked["attentions"]) if wants_attentions else None,
+            cache=cache,
+        )

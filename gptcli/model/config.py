@@ -28,6 +28,7 @@ class GptcliConfig(PreTrainedConfig):
         stock: That decoder's own config.
         lora_rank, base_model, base_fingerprint: Of a model that stores only what LoRA trained.
         dropout: The rate on embeddings, attention weights and residual branches.
+        kernels: False runs flat batches through the plain formulas of attention and L1.
         task_format: The input format that a fine-tuned head expects.
         target_mean, target_std: A regression head predicts standardised targets; these undo that.
         class_weights: How much an example of each class counts in the loss.
@@ -59,6 +60,7 @@ class GptcliConfig(PreTrainedConfig):
     initializer_range: NonNegativeFloat = 0.02
     dropout: Rate = 0.1
     head_dropout: Rate = 0.1
+    kernels: bool = True
     use_cache: bool = True
     bos_token_id: int | None = None
     eos_token_id: int | None = None

@@ -1,6 +1,7 @@
 """Task heads: P(y | x) = softmax(h·Wy), with h the last layer's output at the extract token (paper, Eq. 3).
 
-Axes: B examples, K sequences of an example (two orders, or one for each answer), L length, C width.
+Axes: B examples, K sequences of an example (two orders, or one for each answer), L length, C width,
+N all the tokens of a batch. `places`, (B, K, L), says where among those each sequence's tokens are, with -1 for none.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from gptcli.model import objectives
 from gptcli.model.backbone import GptcliModel, GptcliPreTrainedModel
 from gptcli.model.config import GptcliConfig
 from gptcli.model.fast.batch import TaskBatch
-from gptcli.model.fast.forward import flat_task_forward
+from gptcli.model.fast.lm_loss import l1_kernel
 
 
 @dataclass
@@ -33,6 +34,32 @@ class TaskModel(GptcliPreTrainedModel):
         self.score = nn.Linear(config.n_embd, self.outputs(), bias=False)  # Wy
         self.post_init()
 
+    def pool(self, hidden: Tensor, places: Tensor) -> Tensor:
+        """Map the hidden states, (N, C), to one vector for each sequence, (B, K, C): that of its last token."""
+        return hidden[places.amax(dim=-1)]
+
+    def logits(self, vectors: Tensor, is_present: Tensor) -> Tensor:
+        """Map the pooled vectors to logits. `is_present`, (B, K), is False where a question has fewer answers."""
+        # One mask for all of an example's sequences, so that dropout does not favour one answer.
+        keep = F.dropout(torch.ones_like(vectors[:, :1]), self.config.head_dropout, self.training)
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self.head((vectors * keep).to(self.score.weight.dtype), is_present)
+
+    def forward_flat(self, batch: TaskBatch) -> dict[str, Tensor]:
+        """Return this micro-batch's share of the update's L3 and of its two terms or, without labels, the logits."""
+        hidden = self.transformer.flat_hidden_states(batch.flat)
+        logits = self.logits(self.pool(hidden, batch.places), batch.places.amax(dim=-1) >= 0)
+        if batch.labels is None:
+            return {"logits": logits}
+        l2 = self.task_loss(logits, batch.labels) * batch.share_of_examples
+        if batch.targets is None:
+            l1 = torch.zeros_like(l2)
+        elif self.config.kernels:
+            l1 = l1_kernel(self.transformer, hidden, batch.targets)
+        else:
+            l1 = self.auxiliary_loss(hidden, batch.flat.tokens, batch.places) * batch.share_of_sequences
+        return {"loss": objectives.finetuning_loss(l2, l1, batch.lm_coef), "task_loss": l2, "lm_loss": l1}
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -45,37 +72,41 @@ class TaskModel(GptcliPreTrainedModel):
     ) -> Any:
         """Score padded sequences, (B, L) or (B, K, L), that end with the extract token.
 
-        Given `labels`, the loss is L2, or with `lm_coef` L3. `flat` is gptcli's own fast way in.
+        Given `labels`, the loss is L2, or with `lm_coef` L3. Training passes a `flat` batch instead.
         """
         if flat is not None:
-            return flat_task_forward(self, flat)
+            return self.forward_flat(flat)
         embeddings = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
         if self.config.task_format in ("similarity", "multiple-choice") and embeddings.ndim != 4:
             raise ValueError("This head reads both orders of a pair, or all answers: pass (batch, sequences, length).")
         examples, length = len(embeddings), embeddings.shape[-2]
         embeddings = embeddings.flatten(0, -3)  # (B·K, L, C)
         mask = torch.ones_like(embeddings[..., 0]) if attention_mask is None else attention_mask.reshape(-1, length)
-        wants_states = kwargs.get("output_hidden_states")
-        output = self.transformer(attention_mask=mask, inputs_embeds=embeddings, output_hidden_states=wants_states)
-        hidden = output.last_hidden_state
+        asked = {key: kwargs.get(key) for key in ("output_hidden_states", "output_attentions")}
+        output = self.transformer(attention_mask=mask, inputs_embeds=embeddings, **asked)
 
-        extract = (mask.long() * torch.arange(length, device=mask.device)).argmax(dim=1)  # the last real token
-        vectors = hidden[torch.arange(len(hidden)), extract].unflatten(0, (examples, -1))  # (B, K, C)
-        is_present = mask.bool().any(dim=1)  # a question may have fewer answers than the others
-        logits = self.logits(vectors, is_present.view(examples, -1))
-        known: dict[str, Any] = {"logits": logits, "hidden_states": output.hidden_states}
+        hidden = output.last_hidden_state.flatten(0, 1)  # (N, C)
+        places = torch.arange(len(hidden), device=mask.device).masked_fill(mask.flatten() == 0, -1)
+        places = places.view(examples, -1, length)
+        logits = self.logits(self.pool(hidden, places), places.amax(dim=-1) >= 0)
+        known: dict[str, Any] = {"hidden_states": output.hidden_states, "attentions": output.attentions}
+        known["logits"] = logits
         if labels is None:
             return TaskOutput(**known)
         l2: Any = self.task_loss(logits, labels)
         if not lm_coef:
             return TaskOutput(loss=l2, **known)
-
         if input_ids is None:
             raise ValueError("The auxiliary loss predicts tokens, so lm_coef needs input_ids.")
-        text = self.text_tokens(input_ids.reshape(-1, length), mask, extract)
-        l1 = objectives.auxiliary_loss(self.transformer.logits(hidden[is_present]), text[is_present])
+        l1 = self.auxiliary_loss(hidden, input_ids.flatten(), places)
         l3: Any = objectives.finetuning_loss(l2, l1, lm_coef)
         return TaskOutput(loss=l3, task_loss=l2, lm_loss=l1, **known)
+
+    def auxiliary_loss(self, hidden: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        """L1 by the plain formula."""
+        places = places[places.amax(dim=-1) >= 0]  # (sequences, L)
+        text = self.text_tokens(tokens[places], places >= 0, places.argmax(dim=1))
+        return objectives.auxiliary_loss(self.transformer.logits(hidden[places]), text)
 
     def text_tokens(self, tokens: Tensor, mask: Tensor, extract: Tensor) -> Tensor:
         """Leave only the text to be predicted. No pretrained model expects the three task tokens."""
@@ -83,13 +114,6 @@ class TaskModel(GptcliPreTrainedModel):
         is_delimiter = tokens == (-1 if self.config.pad_token_id is None else self.config.pad_token_id)  # it also pads
         is_extract = F.one_hot(extract, tokens.shape[1]).bool()
         return tokens.masked_fill(is_start | is_delimiter | is_extract | (mask == 0), objectives.NOT_PREDICTED)
-
-    def logits(self, vectors: Tensor, is_present: Tensor) -> Tensor:
-        """Map the extract tokens' vectors, (B, K, C), of which `is_present` (B, K) are real, to logits."""
-        # One mask for all of an example's sequences, so that dropout does not favour one answer.
-        keep = F.dropout(torch.ones_like(vectors[:, :1]), self.config.head_dropout, self.training)
-        with torch.autocast(vectors.device.type, enabled=False):
-            return self.head((vectors * keep).to(self.score.weight.dtype), is_present)
 
     def outputs(self) -> int:
         """Return the number of rows in Wy."""

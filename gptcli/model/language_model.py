@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from gptcli.model.backbone import GptcliModel, GptcliPreTrainedModel
 from gptcli.model.config import GptcliConfig
 from gptcli.model.fast.batch import TextBatch
-from gptcli.model.fast.forward import flat_text_forward
+from gptcli.model.fast.lm_loss import l1_kernel, target_log_probs
 from gptcli.model.objectives import language_model_loss
 
 
@@ -32,13 +32,24 @@ class GptcliForCausalLM(GptcliPreTrainedModel, GenerationMixin):
         flat: TextBatch | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Return next-token logits and, given the tokens as `labels`, L1. `flat` is gptcli's own fast way in."""
+        """Return next-token logits and, given the tokens as `labels`, L1. Training passes a `flat` batch instead."""
         if flat is not None:
-            return flat_text_forward(self, flat)
+            return self.forward_flat(flat)
         output = self.transformer(input_ids, attention_mask, position_ids, cache, use_cache, inputs_embeds, **kwargs)
         logits = self.transformer.logits(output.last_hidden_state[:, -logits_to_keep:])
-        loss: Any = None if labels is None else language_model_loss(logits, labels)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=output.cache, hidden_states=output.hidden_states)
+        loss: Any = None if labels is None else language_model_loss(logits[:, :-1], labels[:, 1:])
+        details = {"cache": output.cache, "hidden_states": output.hidden_states, "attentions": output.attentions}
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **details)
+
+    def forward_flat(self, batch: TextBatch) -> dict[str, Tensor]:
+        """Return this micro-batch's share of the update's L1 or, when scoring, each target's log-probability."""
+        hidden, targets = self.transformer.flat_hidden_states(batch.flat), batch.targets
+        if targets.weights is None:
+            return {"log_probs": target_log_probs(self.transformer, hidden, targets)}
+        if self.config.kernels:
+            return {"loss": l1_kernel(self.transformer, hidden, targets)}
+        logits = self.transformer.logits(targets.select(hidden))
+        return {"loss": language_model_loss(logits, targets.tokens) * targets.weights.sum()}
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.transformer.output_layer()

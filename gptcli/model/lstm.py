@@ -1,36 +1,60 @@
 """The LSTM of the paper's ablation: one layer, projected back to the embedding width so that the output stays tied."""
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 from transformers import initialization as init
 
 from gptcli.model.backbone import GptcliModel
 from gptcli.model.config import GptcliConfig
+from gptcli.model.fast.batch import FlatBatch
+from gptcli.model.fast.dropout import Dropout
 from gptcli.system.hardware import cpu_has_bf16
+
+Recur = Callable[[Tensor], Tensor]
 
 
 class Lstm(GptcliModel):
     kind = "lstm"
-    has_cache = can_share_prefixes = False
+    has_cache = False
 
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        self.drop = Dropout(config.dropout)
         self.h = nn.ModuleList([LstmBlock(config)])
         self.gradient_checkpointing = False  # one layer has nothing to gain by it
         self.post_init()
 
+    def run_flat(self, batch: FlatBatch) -> Tensor:
+        return self.h[0](self.drop(self.wte(batch.tokens)), batch.map_rows)
+
     def hidden_states(
-        self, embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
+        self,
+        embeddings: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        attentions: list[Tensor] | None = None,
     ) -> list[Tensor]:
-        x = F.dropout(embeddings, self.config.dropout, self.training)
-        if attention_mask is None:
-            return [x, self.h[0](x)]
-        padding_last = torch.argsort(1 - attention_mask.long(), dim=1, stable=True)[..., None]  # there it harms nothing
-        states = self.h[0](x.take_along_dim(padding_last, 1))
-        return [x, states.take_along_dim(padding_last.argsort(1), 1)]
+        if attentions is not None:
+            raise ValueError("An LSTM has no attention weights.")
+        mask = torch.ones_like(embeddings[..., 0]) if attention_mask is None else attention_mask
+        padding_last = torch.argsort(1 - mask.long(), dim=1, stable=True)[..., None]  # there it harms nothing
+
+        def map_rows(recur: Recur, x: Tensor) -> Tensor:
+            return recur(x.take_along_dim(padding_last, 1)).take_along_dim(padding_last.argsort(1), 1)
+
+        x = self.drop(embeddings)
+        return [x, self.h[0](x, map_rows)]
+
+    def flops_per_token(self, length: float) -> float:
+        return super().flops_per_token(0)  # it has no attention
+
+    def bytes_per_token(self, element_bytes: int, checkpointing: bool) -> int:
+        return 24 * self.config.lstm_units * element_bytes
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -45,12 +69,13 @@ class LstmBlock(nn.Module):
         # Embeddings start at 0.02 and states lie within ±1. The norms give both the scale that a Transformer's have.
         self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.lstm = nn.LSTM(config.n_embd, config.lstm_units, batch_first=True)
-        self.drop = nn.Dropout(config.dropout)
+        self.drop = Dropout(config.dropout)
         self.c_proj = nn.Linear(config.lstm_units, config.n_embd)
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
-    def forward(self, x: Tensor) -> Tensor:
-        states = self.recur(self.ln_1(x))
+    def forward(self, x: Tensor, map_rows: Callable[[Recur, Tensor], Tensor]) -> Tensor:
+        """`map_rows` applies a function to the batch's sequences, as rows."""
+        states = map_rows(self.recur, self.ln_1(x))
         return self.ln_2(self.c_proj(self.drop(states)).to(x.dtype))
 
     def recur(self, x: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ from torch import Tensor
 NOT_PREDICTED = -100  # in place of a token, as in Transformers
 
 
-def language_model_loss(logits: Tensor, tokens: Tensor) -> Tensor:
-    """L1 = Σ log P(ui | ui-k … ui-1) (Eq. 1), as a mean over tokens. `logits` are (B, L, V), and `tokens` (B, L)."""
-    predictions = logits[:, :-1]  # each place predicts the token after it
-    targets = tokens[:, 1:]
-    return F.cross_entropy(predictions.flatten(0, 1).float(), targets.flatten(), ignore_index=NOT_PREDICTED)
+def language_model_loss(logits: Tensor, next_tokens: Tensor) -> Tensor:
+    """L1 = Σ log P(ui | ui-k … ui-1) (Eq. 1), as a mean over tokens. `logits` are (…, V), and `next_tokens` (…).
+
+    A kernel in fast/lm_loss.py stands in for this and for `auxiliary_loss`. If you change either, train with
+    `--set kernels=false`.
+    """
+    return F.cross_entropy(logits.flatten(0, -2).float(), next_tokens.flatten(), ignore_index=NOT_PREDICTED)
 
 
 def task_loss(logits: Tensor, labels: Tensor, problem_type: str | None = None, weights: Tensor | None = None) -> Tensor:

@@ -1,16 +1,21 @@
 """Any causal decoder of Transformers, as a backbone. Its layers are the stock ones."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForCausalLM, Cache
+from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, Cache
 
 from gptcli.errors import UsageError
 from gptcli.model.backbone import GptcliModel
 from gptcli.model.config import GptcliConfig
+from gptcli.model.fast.attention import flat_attention
+from gptcli.model.fast.batch import FlatBatch
+from gptcli.model.fast.packing import merge, pack
 from gptcli.model.weights.decoder_config import may_run_flat, stock_config_of
 
 _TOLERANCE = 2e-3  # relative; pythia's activations are so large that rounding alone gives 1e-4
@@ -24,7 +29,7 @@ class StockDecoder(GptcliModel):
         stock = stock_config_of(config)
         self.decoder = AutoModel.from_config(stock, dtype=torch.float32, trust_remote_code=False)
         self.plain_attention = self.decoder.config._attn_implementation
-        self.runs_flat = self.can_share_prefixes = self.has_cache = may_run_flat(stock)
+        self.attends_flat = self.has_cache = may_run_flat(stock)
         self._logit_cap = getattr(stock, "final_logit_softcapping", None)
 
         with init_empty_weights():
@@ -40,13 +45,30 @@ class StockDecoder(GptcliModel):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.decoder.set_input_embeddings(value)
 
+    def run_flat(self, batch: FlatBatch) -> Tensor:
+        """The stock layers take the whole batch as one long row. Only their attention has to know better."""
+        if not self.attends_flat:
+            return self.run_padded(batch)
+        embeddings = self.get_input_embeddings()(batch.tokens)
+        output = self.run(embeddings[None], "gptcli_flat", position_ids=batch.positions[None], flat_batch=batch)
+        return output.last_hidden_state[0]
+
     def hidden_states(
-        self, embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
+        self,
+        embeddings: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        attentions: list[Tensor] | None = None,
     ) -> list[Tensor]:
         if position_ids is None and attention_mask is not None:  # padding takes no position
             position_ids = (attention_mask.long().cumsum(1) - 1).clamp_min(0)[:, -embeddings.shape[1] :]
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache}
-        output = self.run(embeddings, self.plain_attention, output_hidden_states=True, **given)
+        if attentions is None:
+            output = self.run(embeddings, self.plain_attention, output_hidden_states=True, **given)
+        else:
+            output = self.run(embeddings, "eager", output_hidden_states=True, output_attentions=True, **given)
+            attentions += output.attentions
         return [*output.hidden_states[:-1], output.last_hidden_state]
 
     def run(self, embeddings: Tensor, attention: str, **given: Any) -> Any:
@@ -54,6 +76,9 @@ class StockDecoder(GptcliModel):
         given = {key: value for key, value in given.items() if value is not None}
         embeddings = F.dropout(embeddings, self.config.dropout, self.training)
         return self.decoder(inputs_embeds=embeddings, use_cache="cache" in given, **given)
+
+    def bytes_per_token(self, element_bytes: int, checkpointing: bool) -> int:
+        return 2 * super().bytes_per_token(element_bytes, checkpointing)  # its norms and gates keep more
 
     def output_layer(self) -> nn.Linear:
         return self.lm_head or super().output_layer()
@@ -79,8 +104,6 @@ class StockDecoder(GptcliModel):
     @torch.no_grad()
     def verify(self, name: str) -> None:
         """Compare with the stock `forward` on a short input. If only the flat path differs, do without it."""
-        from gptcli.model.fast.backbones import hidden_states_of_tree  # it imports this module
-
         trunk = (torch.arange(8) * 37 + 11) % self.config.vocab_size
         ids = torch.stack([trunk, torch.cat([trunk[:4], trunk[:4]])])
         try:
@@ -90,11 +113,12 @@ class StockDecoder(GptcliModel):
             raise UsageError(f"{name} does not run as a plain causal decoder: {error}") from error
         if not is_faithful:
             raise UsageError(f"{name} looks ahead, or changes its logits in a way that gptcli does not follow.")
-        if self.runs_flat and not _is_close(hidden_states_of_tree(self, ids), hidden):
-            self.runs_flat = self.can_share_prefixes = False
+        tree, paths = pack([merge(list(ids.numpy()))])
+        if self.attends_flat and not _is_close(self.run_flat(tree)[np.stack(paths)], hidden):
+            self.attends_flat = False
 
     @torch.no_grad()
-    def start_for_quick_learning(self) -> None:
+    def start_for_pretraining(self) -> None:
         """A new model's branches start as nothing, its embeddings large, and its predictions nearly uniform."""
         for name, module in self.named_modules():
             if isinstance(module, nn.Embedding):
@@ -103,6 +127,21 @@ class StockDecoder(GptcliModel):
                 module.weight.zero_()
             elif isinstance(module, nn.Linear):
                 module.weight.normal_(std=0.001 if module is self.lm_head else module.in_features**-0.5)
+
+
+def _flat_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, flat_batch: FlatBatch, scaling: float, **given: Any
+) -> tuple[Tensor, None]:
+    """Map (1, heads, tokens, width of a head) to (1, tokens, heads, width). Keys and values may have fewer heads."""
+    width = q.shape[-1]
+    if not math.isclose(scaling, width**-0.5):
+        q = q * (scaling * width**0.5)
+    grouped = [x[0].to(v.dtype).transpose(0, 1).unflatten(1, (k.shape[1], -1)) for x in (q, k, v)]
+    queries, keys, values = (x.flatten(1, 2) for x in torch.broadcast_tensors(*grouped))  # a key for each query
+    return flat_attention(flat_batch, given.get("dropout", 0.0), queries, keys, values)[None], None
+
+
+AttentionInterface.register("gptcli_flat", _flat_attention)
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:

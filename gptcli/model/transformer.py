@@ -3,10 +3,14 @@
     h0 = U·We + Wp
     hl = transformer_block(hl-1), for each of the n layers
 
-Axes: B sequences, L their length, C the width, H heads, D = C / H the width of a head.
+Axes: B sequences, L their length, C the width, H heads, D = C / H the width of a head. A padded batch is (B, L, C).
+Training uses flat batches, (tokens, C), which have no padding. Only attention can tell the two apart.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -17,84 +21,37 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gptcli.model.backbone import GptcliModel
 from gptcli.model.config import GptcliConfig
+from gptcli.model.fast.attention import flat_attention
+from gptcli.model.fast.batch import FlatBatch
+from gptcli.model.fast.dropout import Dropout, dropout
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values to the mixed values, all (…, H, D)
 
 
-class Transformer(GptcliModel):
-    kind = "transformer"
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Return softmax(Q·Kᵀ / √D)·V, (B, H, L, D), and the softmax's weights, which are dropped out at `rate`.
 
-    def __init__(self, config: GptcliConfig) -> None:
-        super().__init__(config)
-        self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # We
-        self.wpe = nn.Embedding(config.n_positions, config.n_embd)  # Wp
-        self.h = nn.ModuleList([Block(config, layer) for layer in range(config.n_layer)])
-        self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon) if config.norm == "pre" else nn.Identity()
-        self.post_init()
-
-    def hidden_states(
-        self, embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
-    ) -> list[Tensor]:
-        seen = 0 if cache is None else cache.get_seq_length()  # earlier tokens, while generating
-        if attention_mask is None:
-            attention_mask = torch.ones(1, seen + embeddings.shape[1], device=embeddings.device)
-        if position_ids is None:
-            position_ids = (attention_mask.long().cumsum(1) - 1).clamp_min(0)[:, seen:]  # padding takes no position
-        visible = causal_mask(attention_mask)[:, :, seen:]
-
-        h = F.dropout(embeddings + self.wpe(position_ids), self.config.dropout, self.training)
-        states = [h]
-        for block in self.h:
-            h = block(h, visible, cache=cache)
-            states.append(h)
-        return [*states[:-1], self.ln_f(h)]  # only GPT-2 has this last norm
-
-    def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, ResidualProjection) and self.config.norm == "pre":
-            # Without a norm on the stream, the branches of all layers add up.
-            init.normal_(module.weight, std=self.config.initializer_range / (2 * self.config.n_layer) ** 0.5)
-            init.zeros_(module.bias)
-        else:
-            super()._init_weights(module)
-
-
-class Block(GradientCheckpointingLayer):
-    def __init__(self, config: GptcliConfig, layer: int) -> None:
-        super().__init__()
-        self.is_pre_norm = config.norm == "pre"
-        self.attn = Attention(config, layer)
-        self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
-        self.mlp = FeedForward(config)
-        self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
-        self.drop = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, visible: Tensor, cache: Cache | None = None) -> Tensor:
-        if self.is_pre_norm:  # GPT-2's order
-            x = x + self.drop(self.attn(self.ln_1(x), visible, cache))
-            return x + self.drop(self.mlp(self.ln_2(x)))
-        x = self.ln_1(x + self.drop(self.attn(x, visible, cache)))
-        return self.ln_2(x + self.drop(self.mlp(x)))
+    A kernel in fast/attention.py stands in for this formula. If you change it, train with `--set kernels=false`.
+    """
+    scores = queries @ keys.transpose(2, 3) / math.sqrt(keys.shape[-1])  # (B, H, L, L)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    return dropout(weights, rate) @ values, weights
 
 
 class Attention(nn.Module):
-    """Masked multi-head self-attention: softmax(Q·Kᵀ / √D)·V in each head."""
+    """Masked multi-head self-attention."""
 
-    def __init__(self, config: GptcliConfig, layer: int) -> None:
+    def __init__(self, config: GptcliConfig) -> None:
         super().__init__()
-        self.heads, self.layer = config.n_head, layer
+        self.heads = config.n_head
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
         self.c_proj = ResidualProjection(config.n_embd, config.n_embd)
-        self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, visible: Tensor, cache: Cache | None) -> Tensor:
-        queries, keys, values = map(self.split_into_heads, self.c_attn(x).chunk(3, dim=-1))  # each (B, H, L, D)
-        if cache is not None:
-            keys, values = cache.update(keys, values, self.layer)
-        scores = queries @ keys.transpose(2, 3) / math.sqrt(keys.shape[-1])  # (B, H, L, L)
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
-        mixed = self.drop(weights) @ values  # (B, H, L, D)
-        return self.c_proj(mixed.transpose(1, 2).flatten(2))  # (B, L, C)
-
-    def split_into_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        projected = self.c_attn(x).unflatten(-1, (3, self.heads, -1))  # (…, 3, H, D)
+        queries, keys, values = projected.unbind(-3)
+        mixed = attend(queries, keys, values)  # (…, H, D)
+        return self.c_proj(mixed.flatten(-2))  # (…, C)
 
 
 class FeedForward(nn.Module):
@@ -106,6 +63,90 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class Block(GradientCheckpointingLayer):
+    """Figure 1, left."""
+
+    def __init__(self, config: GptcliConfig) -> None:
+        super().__init__()
+        self.is_pre_norm = config.norm == "pre"
+        self.attn = Attention(config)
+        self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.mlp = FeedForward(config)
+        self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.drop = Dropout(config.dropout)
+
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        if self.is_pre_norm:  # GPT-2's order
+            x = x + self.drop(self.attn(self.ln_1(x), attend))
+            return x + self.drop(self.mlp(self.ln_2(x)))
+        x = self.ln_1(x + self.drop(self.attn(x, attend)))
+        return self.ln_2(x + self.drop(self.mlp(x)))
+
+
+class Transformer(GptcliModel):
+    kind = "transformer"
+    attends_flat = True
+
+    def __init__(self, config: GptcliConfig) -> None:
+        super().__init__(config)
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # We
+        self.wpe = nn.Embedding(config.n_positions, config.n_embd)  # Wp
+        self.drop = Dropout(config.dropout)
+        self.h = nn.ModuleList([Block(config) for _ in range(config.n_layer)])
+        self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon) if config.norm == "pre" else nn.Identity()
+        self.post_init()
+
+    def decode(self, embeddings: Tensor, positions: Tensor, attend: Attend, seen: list[Tensor] | None = None) -> Tensor:
+        """Eq. 2, for every kind of batch. `seen` collects the input of each block."""
+        h = self.drop(embeddings + self.wpe(positions))
+        for block in self.h:
+            if seen is not None:
+                seen.append(h)
+            h = block(h, attend)
+        return self.ln_f(h)  # only GPT-2 has this last norm
+
+    def run_flat(self, batch: FlatBatch) -> Tensor:
+        attend = partial(flat_attention, batch, self.drop.rate)
+        return self.decode(self.wte(batch.tokens), batch.positions, attend)
+
+    def hidden_states(
+        self,
+        embeddings: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        attentions: list[Tensor] | None = None,
+    ) -> list[Tensor]:
+        cached = 0 if cache is None else cache.get_seq_length()  # earlier tokens, while generating
+        if attention_mask is None:
+            attention_mask = torch.ones(1, cached + embeddings.shape[1], device=embeddings.device)
+        if position_ids is None:
+            position_ids = (attention_mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:]  # padding takes no position
+        visible = causal_mask(attention_mask)[:, :, cached:]
+        layers = count()
+
+        def attend(*projected: Tensor) -> Tensor:
+            queries, keys, values = (x.transpose(1, 2) for x in projected)  # each (B, H, L, D)
+            if cache is not None:
+                keys, values = cache.update(keys, values, next(layers))
+            mixed, weights = attention(queries, keys, values, visible, self.drop.rate)
+            if attentions is not None:
+                attentions.append(weights)
+            return mixed.transpose(1, 2)
+
+        seen: list[Tensor] = []
+        last = self.decode(embeddings, position_ids, attend, seen)
+        return [*seen, last]
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, ResidualProjection) and self.config.norm == "pre":
+            # Without a norm on the stream, the branches of all layers add up.
+            init.normal_(module.weight, std=self.config.initializer_range / (2 * self.config.n_layer) ** 0.5)
+            init.zeros_(module.bias)
+        else:
+            super()._init_weights(module)
 
 
 class ResidualProjection(nn.Linear):

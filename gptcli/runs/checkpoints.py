@@ -43,6 +43,16 @@ class TrainingState:
     def per_second(self, amount: int) -> float | None:
         return amount / self.timed_seconds if self.timed_seconds else None
 
+    def in_words(self, steps: int) -> str:
+        parts = [f"step {self.step:,}/{steps:,}"]
+        if self.train_loss is not None:
+            parts.append(f"loss {self.train_loss:.3f}")
+        if speed := self.per_second(self.timed_tokens):
+            parts.append(f"{speed:,.0f} tokens/s")
+        if self.skipped_updates:
+            parts.append(f"{self.skipped_updates} skipped")
+        return "  ".join(parts)
+
 
 @dataclass(frozen=True)
 class Unfinished:

@@ -36,15 +36,9 @@ def read_config(path: Path, name: str, to_train_on: torch.device | None) -> tupl
 
 
 def count_parameters(config: GptcliConfig) -> int:
-    """Count the weights, or nearly all of them, without making any."""
-    if config.stock:
-        with torch.device("meta"):
-            return GptcliForCausalLM(config).num_parameters()
-    width, units = config.n_embd, config.lstm_units
-    if config.backbone == "lstm":
-        return config.vocab_size * width + 4 * units * (width + units) + units * width
-    blocks = config.n_layer * (4 * width + 2 * (config.n_inner or 4 * width)) * width
-    return (config.vocab_size + config.n_positions) * width + blocks
+    """Count the weights without making any."""
+    with torch.device("meta"):
+        return GptcliForCausalLM(config).num_parameters()
 
 
 def _config_of_type(model_type: Any, values: dict[str, Any], name: str) -> GptcliConfig:

@@ -58,7 +58,9 @@ class Hardware:
     @contextmanager
     def accelerator(self, **options: Any) -> Iterator[Accelerator]:
         """Yield an Accelerator for one run. Its state is process-wide, so any earlier one is put aside meanwhile."""
-        states = [AcceleratorState, GradientState, *[PartialState] * (self.processes == 1)]
+        states = [AcceleratorState, GradientState]
+        if self.processes == 1:
+            states.append(PartialState)
         earlier = [dict(state._shared_state) for state in states]
         for state in states:
             state._shared_state.clear()
@@ -81,6 +83,12 @@ class Hardware:
         alone = copy.copy(self)
         alone.rank, alone.processes = 0, 1
         return alone
+
+    def plain(self) -> "Hardware":
+        """Return the CPU, alone and in fp32, to compare others with."""
+        plain = self.alone()
+        plain.device, plain.precision = torch.device("cpu"), "fp32"
+        return plain
 
     def place(self, model: Model) -> Model:
         return model.to(self.device)
@@ -163,7 +171,8 @@ def _refuse_unsupported_launch() -> None:
 
 
 def _choose_device(name: str) -> torch.device:
-    available = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    is_present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available = [kind for kind in is_present if is_present[kind]]
     if name == "auto":
         return torch.device(
             "cpu" if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") else available[0]

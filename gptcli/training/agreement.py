@@ -1,98 +1,103 @@
-"""How far the fast paths lie from the plain `forward`, on a small random model. `gptcli check` asks this."""
+"""How far the kernels lie from the plain formulas, on a small random model. Every run asks, and so does `check`."""
 
 import copy
-import random
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from gptcli.data.batching import BatchSource
+from gptcli.data.batching import Batch, Cutter
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.data.tasks.batches import TaskBatches
 from gptcli.data.tasks.examples import Example, Format
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import UsageError
 from gptcli.model import GptcliConfig, GptcliForCausalLM
-from gptcli.model.fast.attention import attend
+from gptcli.model.fast.attention import attention_kernel
 from gptcli.model.fast.dropout import dropout
 from gptcli.model.heads import task_model_class
-from gptcli.runs.checkpoints import TrainingState
 from gptcli.scoring.likelihood import text_loss
 from gptcli.scoring.predictions import Predictor
-from gptcli.settings import Training
 from gptcli.system.hardware import Hardware
-from gptcli.training.updates import Trainable, open_updates
+from gptcli.training.loop import Trainable
 
-_LENGTH, _EXAMPLES, _MICRO_BATCH_TOKENS = 200, 6, 500
-
-
-def language_model_error(hardware: Hardware, **shape: Any) -> float:
-    """Compare the gradient of L1, and the loss as scoring finds it."""
-    model = GptcliForCausalLM(_config(**shape))
-    ids = np.random.default_rng(0).integers(257, size=9000)
-    batches = TextBatches(ids, _LENGTH, 0.01, 3, 0)
-    windows = np.stack([ids[start : start + _LENGTH + 1] for start in batches.starts(0)])
-    loss = model(torch.tensor(windows), labels=torch.tensor(windows)).loss
-    fast = hardware.place(copy.deepcopy(model))
-    scored, _ = text_loss(fast, list(windows), _LENGTH, _LENGTH, hardware)
-    return _worst(_gradient_error(model, loss, fast, batches, hardware), abs(scored / loss.item() - 1))
+_LENGTH, _EXAMPLES = 200, 3
+_LOSS_SCALE = 64.0  # keeps fp16's gradients in range
+_ARCHITECTURE = ("norm",)
 
 
-def task_error(hardware: Hardware, format: Format, **shape: Any) -> float:
-    """Compare the gradient of L3, and the probabilities that `predict` gives."""
-    tokenizer, examples = Tokenizer.learn([], 257).with_task_tokens(), _examples(format)
-    inputs, labels = Inputs(examples, format, tokenizer, _LENGTH), torch.tensor([e.label for e in examples])
-    config = _config(task_format=format, pad_token_id=inputs.special.delimiter, **shape)
-    model = task_model_class(config)(config)
-    sequences = [torch.tensor(ids) for number in range(len(inputs)) for ids in inputs.sequences(number)]
-    ids = pad_sequence(sequences, batch_first=True, padding_value=-1).unflatten(0, (len(inputs), -1))
-    plain = model(ids.clamp_min(0), ids >= 0, labels, lm_coef=0.5)
-    fast = hardware.place(copy.deepcopy(model))
-    answers = Predictor(fast, tokenizer, _LENGTH, hardware)(examples).answers
-    scoring = _distance(torch.tensor([answer.probabilities for answer in answers]), plain.logits.softmax(-1))
-    batches = TaskBatches(inputs, labels, _EXAMPLES, 0, 0.5, fast.transformer.can_share_prefixes)
-    return _worst(_gradient_error(model, plain.loss, fast, batches, hardware), scoring)
+def require_kernels_to_match_formulas(config: GptcliConfig, hardware: Hardware) -> None:
+    """An edit to a formula that a kernel stands in for would otherwise change nothing, and in silence."""
+    if not config.kernels:
+        return
+    shape = {key: getattr(config, key) for key in _ARCHITECTURE}
+    shape["backbone"] = "transformer" if config.stock else config.backbone  # stock layers are checked as they load
+    with torch.random.fork_rng(devices=[]):
+        error = kernel_error(hardware.plain(), config.task_format, **shape)
+    if not error < 1e-3:
+        raise UsageError(
+            "The model's code has been changed: its formulas no longer give what the kernels that stand in for them "
+            "do, so training would ignore the change. To train through the formulas, add --set kernels=false."
+        )
+
+
+def kernel_error(hardware: Hardware, format: Format | None, **shape: Any) -> float:
+    """Return the largest relative error of the loss, its gradient and the scores, against the formulas' in fp32."""
+    torch.default_generator.manual_seed(0)
+    shape |= {"vocab_size": 260, "n_positions": _LENGTH, "n_embd": 32, "n_layer": 2, "n_head": 2, "lstm_units": 32}
+    shape |= {"dropout": 0.0, "head_dropout": 0.0, "initializer_range": 0.1}
+    config = GptcliConfig(**shape, task_format=format, pad_token_id=_tokenizer().task_ids[1])
+    plain = task_model_class(config)(config) if format else GptcliForCausalLM(config)
+    fast = hardware.place(copy.deepcopy(plain))
+    plain.config.kernels = False
+    pairs = zip(_results(fast, hardware), _results(plain, hardware.plain()), strict=True)
+    return _worst(*(((actual - expected).norm() / expected.norm()).item() for actual, expected in pairs))
+
+
+def loss_and_gradient(model: Trainable, batch: Batch, hardware: Hardware) -> tuple[Tensor, Tensor]:
+    with hardware.autocast():
+        loss = model(flat=batch.to(hardware.device))["loss"]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(_LOSS_SCALE * loss, trained, materialize_grads=True)
+    return loss.detach().cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+
+
+def _results(model: Trainable, hardware: Hardware) -> list[Tensor]:
+    """Return the loss and gradient on one invented batch, and what scoring finds."""
+    random, whole = np.random.default_rng(0), Cutter(10 * _LENGTH * _EXAMPLES)
+    if isinstance(model, GptcliForCausalLM):
+        ids = random.integers(257, size=9000)
+        batch: Batch = TextBatches(ids, _LENGTH, 0.01, _EXAMPLES, 0).micro_batches(0, whole)[0]
+        scores: Any = text_loss(model, [ids[:_LENGTH]], _LENGTH, _LENGTH, hardware)[0]
+        return [*loss_and_gradient(model, batch, hardware), torch.tensor(scores)]
+
+    format: Any = model.config.task_format
+    texts = ["".join(random.choice(["a", "b"], size)) for size in (150, 20, 60, 9, 3, 4, 5)]  # answers begin alike
+    choices = tuple(texts[-3:]) if format == "multiple-choice" else ()
+    examples = [Example((texts[n], texts[n + 1])[: 1 if format == "classification" else 2], choices) for n in range(3)]
+    inputs, labels = Inputs(examples, format, _tokenizer(), _LENGTH), torch.arange(_EXAMPLES) % 2
+    batch = TaskBatches(inputs, labels, _EXAMPLES, 0, 0.5, model.transformer.can_share_prefixes).micro_batches(
+        0, whole
+    )[0]
+    scores = [answer.probabilities for answer in Predictor(model, _tokenizer(), _LENGTH, hardware)(examples).answers]
+    return [*loss_and_gradient(model, batch, hardware), torch.tensor(scores)]
 
 
 def dropout_error(hardware: Hardware, rate: float = 0.25) -> float:
     """Compare the share that is dropped with the rate, and the mean with 1, in both kinds of dropout."""
     torch.manual_seed(0)
-    ones = torch.ones(16384, 1, 3 * 8 * 8, device=hardware.device, requires_grad=True)
-    outputs = [dropout(ones, rate), attend(ones, 8, None, rate)]  # with one key, a head's only weight is 1
+    ones = torch.ones(16384, 8, 1, 8, device=hardware.device, requires_grad=True)
+    outputs = [dropout(ones, rate), attention_kernel(ones, ones, ones, None, rate)]  # one key has a weight of 1
     errors = [(abs((x == 0).float().mean().item() - rate), abs(x.mean().item() - 1)) for x in outputs]
     return _worst(*errors[0], *errors[1])
 
 
-def _config(**shape: Any) -> GptcliConfig:
-    torch.manual_seed(0)
-    small: dict[str, Any] = {"vocab_size": 260, "n_positions": _LENGTH + 1, "n_embd": 32, "n_layer": 2, "n_head": 2}
-    return GptcliConfig(**small | shape, lstm_units=32, dropout=0.0, head_dropout=0.0, initializer_range=0.1)
-
-
-def _examples(format: Format) -> list[Example]:
-    generator = random.Random(0)
-
-    def text(longest: int) -> str:  # of two letters, so that answers often begin alike
-        return "".join(generator.choices("ab", k=generator.randint(1, longest)))
-
-    answers = 3 if format == "multiple-choice" else 0
-    return [Example((text(150), text(30)), tuple(text(5) for _ in range(answers)), n % 2) for n in range(_EXAMPLES)]
-
-
-def _gradient_error(model: Trainable, loss: Tensor, fast: Trainable, source: BatchSource, hardware: Hardware) -> float:
-    expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
-    with open_updates(fast, source, Training(clip_norm=1e9), hardware, _MICRO_BATCH_TOKENS) as updates:
-        updates.restore(TrainingState(loss_scale=64.0), {})
-        updates.compute(0)
-        actual = torch.cat([p.grad.flatten() for p in updates.trained if p.grad is not None])
-    return _distance(actual.cpu(), expected)
-
-
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    return ((actual - expected).norm() / expected.norm()).item()
+@cache
+def _tokenizer() -> Tokenizer:
+    return Tokenizer.learn([], 257).with_task_tokens()
 
 
 def _worst(*errors: float) -> float:

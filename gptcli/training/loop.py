@@ -1,149 +1,136 @@
 """The one training loop. Pretraining, fine-tuning and every ablation differ only in their batches and their loss."""
 
-import logging
 import math
-import signal
-import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
 
-from gptcli.errors import Interrupted, RunError
-from gptcli.runs.checkpoints import Checkpoints, Tensors, TrainingState, read_checkpoint
-from gptcli.runs.logbook import open_log
-from gptcli.settings import Execution
-from gptcli.system import progress
-from gptcli.system.interrupts import stopping_on_request
-from gptcli.training.schedule import rate_factor
-from gptcli.training.updates import Outcome, Updates
+from gptcli.data.batching import Batch, BatchSource, Cutter, Loader
+from gptcli.model.fast.lm_loss import weights_unchanged
+from gptcli.model.fast.shortcuts import compiled_blocks, sparse_embedding_gradient
+from gptcli.model.heads import TaskModel
+from gptcli.model.language_model import GptcliForCausalLM
+from gptcli.settings import Execution, Training
+from gptcli.system.hardware import Hardware, meeting_other_processes
+from gptcli.training.optimizer import Optimizer
 
-log = logging.getLogger(__name__)
-
-_RECENT_UPDATES = 20  # the training loss is their mean
-_MOST_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from its start to 1
-
-# Called in every process after each update. It may score the model, and returns any figures to log.
-AfterUpdate = Callable[["Loop"], dict[str, float]]
+Trainable = GptcliForCausalLM | TaskModel
 
 
-class Loop:
-    def __init__(self, updates: Updates, execution: Execution, folder: Path, steps: int) -> None:
-        self.updates, self.model, self.hardware = updates, updates.model, updates.hardware
-        self.settings, self.execution, self.folder, self.steps = updates.settings, execution, folder, steps
-        self.checkpoints = Checkpoints(folder / "checkpoints")
-        self.state = TrainingState()
-        self._best: Tensors = {}
-        self._skips_in_a_row = 0
-        self._saved_step, self._saved_at = 0, time.monotonic()
+@dataclass(frozen=True)
+class Update:
+    """What one update found. It is the same in every process."""
 
-    def run(self, after_update: AfterUpdate) -> TrainingState:
-        """Train from the newest checkpoint to the last step, and leave the weights to keep in the model."""
-        self._resume()
-        state, first_step = self.state, self.state.step
-        with (
-            stopping_on_request() as stop,
-            open_log(self.folder, state.step, self.updates.accelerator) as write_log,
-            progress.track("Training", self.steps, state.step) as advance,
-        ):
-            while state.step < self.steps:
-                began = time.perf_counter()
-                is_due = time.monotonic() - self._saved_at > 60 * self.execution.save_minutes
-                outcome = self.updates.compute(state.step, lambda: bool(stop.signal_number), is_due)
-                if outcome.stop:
-                    self._stop(stop.signal_number)
-                figures = self._apply(outcome)
-                if state.step > first_step + 1:
-                    state.timed_seconds += time.perf_counter() - began
-                    state.timed_tokens += outcome.tokens
-                    state.timed_examples += self.updates.source.examples_in(state.step - 1)
-                scores = after_update(self)
-                is_logged = state.step % self.execution.log_every == 0 or state.step == self.steps
-                if is_logged or scores or self._skips_in_a_row:
-                    write_log(state.step, figures | scores)
-                self._check_divergence(outcome)
-                if outcome.save or (self.execution.save_every and state.step % self.execution.save_every == 0):
-                    self._save()
-                advance(state.step, self._status())
-            self._save()  # scoring comes next, and may be long
-            if any(self.hardware.gather(bool(stop.signal_number))):
-                self._stop(stop.signal_number)
-        if self._best:
-            self.model.load_state_dict(self._best, strict=False)
-        self.require_finite_weights()
-        self.model.eval()
-        return state
+    losses: dict[str, float]
+    norm: float  # of the gradient, before it was clipped
+    tokens: int
+    must_stop: bool  # some process was told to stop, so the weights were left as they were
+    must_save: bool  # some process's clock says that a checkpoint is due
 
-    def keep_if_best(self, score: float) -> None:
-        if self.state.best_score is None or score > self.state.best_score:
-            self.state.best_score, self.state.best_step = score, self.state.step
-            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.trained_weights().items()}
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.norm + self.losses["loss"])
 
-    def require_finite_weights(self) -> None:
-        if not torch.stack([parameter.detach().sum() for parameter in self.updates.trained]).isfinite().all():
-            raise self._diverged("The weights are not finite")
 
-    def _apply(self, outcome: Outcome) -> dict[str, float]:
-        state, factor = self.state, rate_factor(self.settings, self.state.step, self.steps)
-        self.updates.apply(outcome, factor)
-        if outcome.is_finite:
-            state.recent_losses = [*state.recent_losses, outcome.losses["loss"]][-_RECENT_UPDATES:]
-            self._skips_in_a_row = 0
-        else:
-            state.skipped_updates += 1
-            self._skips_in_a_row += 1
-        state.step += 1
-        state.tokens += outcome.tokens
-        figures = {"lr": factor * self.settings.lr, "grad_norm": outcome.norm, "tokens": state.tokens}
-        return outcome.losses | figures | {"skipped_updates": state.skipped_updates}
+class Trainer:
+    def __init__(
+        self, model: Trainable, loader: Loader, settings: Training, hardware: Hardware, accelerator: Accelerator
+    ) -> None:
+        self.model, self.loader, self.settings = model, loader, settings
+        self.hardware, self.accelerator = hardware, accelerator
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = Optimizer(model, settings, hardware.precision)
+        self._losses_of, self._scaled_optimizer = accelerator.prepare(_Losses(model), self.optimizer)
 
-    def _check_divergence(self, outcome: Outcome) -> None:
-        is_overflow = self.hardware.precision == "fp16" and math.isfinite(outcome.losses["loss"])
-        ends_badly = self._skips_in_a_row and self.state.step == self.steps and not is_overflow
-        if ends_badly or self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            since = self.state.step - self._skips_in_a_row + 1
-            raise self._diverged(f"The loss or its gradient, non-finite since step {since}, is still so")
+    def update(
+        self, step: int, rate_factor: float, wants_stop: Callable[[], bool] = lambda: False, wants_save: bool = False
+    ) -> Update:
+        """Batches, loss, backward, clip, rate, step. At a rate of zero, this only leaves the gradient in `grad`."""
+        self.optimizer.zero_grad(set_to_none=True)
+        torch.manual_seed(self._dropout_seed(step))
+        totals: dict[str, Any] = dict.fromkeys([*self.loader.source.loss_names, "tokens"], 0.0)
 
-    def _diverged(self, what: str) -> RunError:
-        return RunError(
-            f"{what} at step {self.state.step}. These weights were not saved. "
-            "Start again with a lower --lr or a longer warm-up (and --overwrite), or try --precision fp32."
-        )
+        # Each loss is its micro-batch's share of the whole update's, so losses and gradients simply add up.
+        with weights_unchanged(self.hardware.device), self.accelerator.no_sync(self._losses_of):
+            for batch in self.loader.micro_batches(step, until=wants_stop):
+                losses = self._losses_of(batch.to(self.hardware.device))
+                self.accelerator.backward(losses["loss"] * self.hardware.processes)  # DDP will divide by that
+                totals["tokens"] += len(batch.flat.tokens)
+                for name, loss in losses.items():
+                    totals[name] += loss.detach()
+        totals = self._sum_over_processes(totals | {"must_stop": wants_stop(), "must_save": wants_save})
 
-    def _resume(self) -> None:
-        parts: dict[str, Tensors] = {}
-        if path := self.hardware.on_main(self.checkpoints.newest_intact):
-            self.state, parts = read_checkpoint(path)
-            self.model.load_state_dict(parts["model"], strict=False)  # frozen weights are not in it
-            self._best = {name: tensor.clone() for name, tensor in parts.get("best", {}).items()}
-            self._saved_step = self.state.step
-            log.info(f"Resuming from step {self.state.step:,} of {self.steps:,}.")
-        self.updates.restore(self.state, parts.get("optimizer", {}))
+        norm = self.accelerator.clip_grad_norm_(self.trained, self.settings.clip_norm)
+        update = _read_from_device(totals | {"norm": norm})
 
-    def _save(self) -> None:
-        if self.state.step == self._saved_step or self._skips_in_a_row:  # do not push out a healthy checkpoint
-            return
-        self.require_finite_weights()
-        parts = {"model": self.model.trained_weights()}
-        if self.state.step < self.steps:
-            parts["optimizer"] = self.updates.state(self.state)
-        self.hardware.on_main(
-            lambda: self.checkpoints.save(self.state, parts | ({"best": self._best} if self._best else {}))
-        )
-        self._saved_step, self._saved_at = self.state.step, time.monotonic()
+        # fp16's loss scaler skips a gradient that is not finite by itself, and learns from it.
+        if not update.must_stop and (update.is_finite or self.accelerator.scaler):
+            self.optimizer.set_rate(rate_factor)
+            self._scaled_optimizer.step()
+        return update
 
-    def _stop(self, signal_number: int) -> None:
-        self._save()
-        message = f"Stopped, with step {self._saved_step:,} of {self.steps:,} saved. The same command resumes the run."
-        raise Interrupted(message, signal_number or signal.SIGTERM)
+    def _dropout_seed(self, step: int) -> int:
+        """Dropout follows from the update's number, so checkpoints need no random state."""
+        return int(np.random.SeedSequence([self.settings.seed, step, self.hardware.rank]).generate_state(1)[0])
 
-    def _status(self) -> str:
-        state = self.state
-        parts = [f"step {state.step:,}/{self.steps:,}"]
-        if state.train_loss is not None:
-            parts.append(f"loss {state.train_loss:.3f}")
-        if speed := state.per_second(state.timed_tokens):
-            parts.append(f"{speed:,.0f} tokens/s")
-        if state.skipped_updates:
-            parts.append(f"{state.skipped_updates} skipped")
-        return "  ".join(parts)
+    def _sum_over_processes(self, values: dict[str, Any]) -> dict[str, Tensor]:
+        """Add up these values, and the gradients. Until here, a process may redo its part while the others wait."""
+        for parameter in self.trained:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+        zero = torch.zeros((), device=self.hardware.device)
+        stacked = torch.stack([zero + value for value in values.values()])
+        if self.hardware.processes > 1:
+            with meeting_other_processes():
+                self.accelerator.backward(self._losses_of(None)["loss"])  # outside `no_sync`, so DDP now sums
+                stacked = self.accelerator.reduce(stacked, "sum")
+        return dict(zip(values, stacked, strict=True))
+
+
+def _read_from_device(values: dict[str, Tensor]) -> Update:
+    """This is the only place in an update where the host waits for a GPU."""
+    numbers = dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
+    norm, tokens = numbers.pop("norm"), round(numbers.pop("tokens"))
+    must_stop, must_save = numbers.pop("must_stop") > 0, numbers.pop("must_save") > 0
+    return Update(numbers, norm, tokens, must_stop, must_save)
+
+
+class _Losses(nn.Module):
+    """What Accelerate wraps. Without a batch, it gives a loss of zero in which every weight has a part."""
+
+    def __init__(self, model: Trainable) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch | None) -> dict[str, Tensor]:
+        if batch is None:
+            return {"loss": 0 * torch.stack([p.sum() for p in self.model.parameters() if p.requires_grad]).sum()}
+        return self.model(flat=batch)  # which calls its `forward_flat`
+
+
+@contextmanager
+def open_trainer(
+    model: Trainable, source: BatchSource, settings: Training, hardware: Hardware, execution: Execution, **options: Any
+) -> Iterator[Trainer]:
+    """Ready a model for training. `options` are the Accelerator's."""
+    hardware.place(model).train()
+    # Unless it looks for unused weights, DDP reorders its sums after one update, and a resume would round differently.
+    ddp = DistributedDataParallelKwargs(
+        find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+    )
+    assert execution.micro_batch_tokens is not None
+    cutter = Cutter(execution.micro_batch_tokens, hardware.rank, hardware.processes)
+    with ExitStack() as stack:
+        accelerator = stack.enter_context(hardware.accelerator(kwargs_handlers=[ddp], **options))
+        trainer = Trainer(model, stack.enter_context(Loader(source, cutter)), settings, hardware, accelerator)
+        stack.callback(model.zero_grad, set_to_none=True)
+        stack.enter_context(sparse_embedding_gradient(model.transformer))
+        if execution.compile:
+            stack.enter_context(compiled_blocks(model.transformer))
+        yield trainer

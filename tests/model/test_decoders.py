@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.jobs.sizing import choose_size
-from gptcli.model.fast import backbones
+from gptcli.model import stock_decoder
 from gptcli.model.weights.decoder_config import FLAT_FAMILIES
 from gptcli.runs.models import find_model
-from gptcli.settings import PretrainSettings, Training
+from gptcli.settings import Execution, PretrainSettings, Training
 from gptcli.system.hardware import Hardware
-from gptcli.training.updates import open_updates
+from gptcli.training.loop import open_trainer
 from tests.support import MICRO, error_of, prose, read_lines, read_rows, run, run_json, sets, write_task
 
 TEXT = "the cat is kind. the mill was very grim. " * 3
@@ -52,12 +52,13 @@ def test_each_family_runs_flat_with_its_stock_loss_gradient_and_samples(family):
     theirs = save_decoder(family, torch.bfloat16)
     assert_same_perplexity(theirs)
     ours, ids = find_model("stock").language_model(dropout=0.0), np.random.default_rng(0).integers(280, size=3000)
-    assert ours.transformer.runs_flat
+    assert ours.transformer.attends_flat
     batches = TextBatches(ids, 40, 0.01, 3, 0)
     windows = torch.tensor(np.stack([ids[start : start + 41] for start in batches.starts(0)]))
     theirs(windows, labels=windows).loss.backward()
-    with open_updates(ours, batches, Training(clip_norm=1e9), Hardware("cpu", "fp32"), 80) as updates:
-        updates.compute(0)
+    execution = Execution(micro_batch_tokens=80)
+    with open_trainer(ours, batches, Training(clip_norm=1e9), Hardware("cpu", "fp32"), execution) as trainer:
+        trainer.update(0, rate_factor=0.0)
         for mine, stock in zip(ours.parameters(), theirs.parameters(), strict=True):
             torch.testing.assert_close(mine.grad, stock.grad, atol=1e-5, rtol=1e-3)
 
@@ -76,8 +77,8 @@ def test_a_sliding_window_takes_the_padded_path(family, changes):
 
 
 def test_a_flat_path_that_differs_is_not_used(monkeypatch):
-    theirs, attend = save_decoder("llama"), backbones.attend
-    monkeypatch.setattr(backbones, "attend", lambda *given: 2 * attend(*given))
+    theirs, attend = save_decoder("llama"), stock_decoder.flat_attention
+    monkeypatch.setattr(stock_decoder, "flat_attention", lambda *given: 2 * attend(*given))
     assert_same_perplexity(theirs)
 
 

@@ -16,11 +16,10 @@ from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.heads import task_model_class
-from gptcli.runs.checkpoints import TrainingState
 from gptcli.scoring.predictions import Predictor
-from gptcli.settings import Training
+from gptcli.settings import Execution, Training
 from gptcli.system.hardware import Hardware
-from gptcli.training.updates import open_updates
+from gptcli.training.loop import open_trainer
 
 TOKENIZER = Tokenizer.learn(["abc"], 257).with_task_tokens()
 KINDS = ["classification", "entailment", "similarity", "multiple-choice", "regression"]
@@ -85,11 +84,12 @@ def gradient_of(loss, model):
 
 
 def update_of(model, source, budget, device="cpu", precision="fp32", step=0, compile=False):
-    with open_updates(model, source, Training(clip_norm=1e9), Hardware(device, precision), budget) as updates:
-        updates.compile = compile
-        updates.restore(TrainingState(loss_scale=64.0), {})
-        outcome = updates.compute(step)
-        return outcome, torch.cat([parameter.grad.flatten() for parameter in updates.trained]).cpu()
+    execution = Execution(micro_batch_tokens=budget, compile=compile)
+    with open_trainer(model, source, Training(clip_norm=1e9), Hardware(device, precision), execution) as trainer:
+        if scaler := trainer.accelerator.scaler:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": 64.0})
+        update = trainer.update(step, rate_factor=0.0)
+        return update, torch.cat([parameter.grad.flatten() for parameter in trainer.trained]).cpu()
 
 
 def padded(inputs):
@@ -129,7 +129,7 @@ def test_l3_and_its_gradient_equal_the_plain_ones_at_any_micro_batch_size(kind, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_auxiliary_loss_no_lm_gradient_flows_and_no_logits_are_made(kind, monkeypatch):
-    monkeypatch.setattr("gptcli.model.fast.forward.lm_loss", None)
+    monkeypatch.setattr("gptcli.model.heads.l1_kernel", None)
     model, examples, inputs = task_of(kind)
     _, loss = plain_scores_and_loss(model, examples, inputs, 0)
     assert_same_update(model, batches_of(model, examples, inputs, 7, 0), 300, loss, gradient_of(loss, model))
@@ -228,7 +228,9 @@ def test_compiled_blocks_drop_the_same_elements(monkeypatch):
     model, examples, inputs = task_of("classification")
     source = batches_of(model, examples, inputs, 7, 0.5)
     _, without_dropout = update_of(model, source, 10_000)
-    model.config.dropout = 0.3
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.3
     _, expected = update_of(model, source, 10_000)
     _, actual = update_of(model, source, 10_000, compile=True)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
@@ -241,6 +243,6 @@ def test_a_frozen_weight_stays_as_it_is():
     model.transformer.h[0].requires_grad_(False)
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     source = batches_of(model, examples, inputs, 7, 0.5)
-    with open_updates(model, source, Training(), Hardware("cpu", "fp32"), 300) as updates:
-        updates.apply(updates.compute(0), 1.0)
+    with open_trainer(model, source, Training(), Hardware("cpu", "fp32"), Execution(micro_batch_tokens=300)) as trainer:
+        trainer.update(0, 1.0)
     assert all(torch.equal(p, before[name]) != p.requires_grad for name, p in model.named_parameters())

@@ -27,18 +27,18 @@ def test_dropout_has_the_right_rate_scale_and_gradient(rate):
 def test_banded_attention_with_dropout_equals_the_plain_formula_under_the_same_masks(is_tree, monkeypatch):
     torch.manual_seed(0)
     sequences = [np.r_[np.zeros(200, int), np.full(50, end)] for end in (1, 2)] if is_tree else [np.zeros(300, int)]
-    (block,) = pack([merge(sequences)] * 2)[0].blocks
+    (block,) = pack([merge(sequences)] * 2)[0].groups
     drawn = []
     monkeypatch.setattr(attention, "keep_mask", lambda *given: drawn.append(dropout.keep_mask(*given)) or drawn[-1])
     qkv = torch.randn(2, 300, 3 * 16, dtype=torch.float64, requires_grad=True)
-    actual = attention.attend(qkv, 2, block.mask, 0.25)
+    q, k, v = qkv.view(2, 300, 3, 2, 8).permute(2, 0, 3, 1, 4)
+    actual = attention.attention_kernel(q, k, v, block.mask, 0.25)
 
     assert len(drawn) > 1
     keep = torch.cat([F.pad(band, (0, 300 - band.shape[-1])) for band in drawn], 1).view(2, 2, 300, 300)
-    q, k, v = qkv.view(2, 300, 3, 2, 8).permute(2, 0, 3, 1, 4)
     visible = block.mask if is_tree else torch.ones(300, 300, dtype=torch.bool).tril()
     weights = (q @ k.mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1)
-    expected = ((weights * keep / 0.75) @ v).transpose(1, 2).flatten(2)
+    expected = (weights * keep / 0.75) @ v
     torch.testing.assert_close(actual, expected)
     direction = torch.randn_like(expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, qkv, direction) for output in (actual, expected)))
@@ -51,7 +51,7 @@ def test_sdpa_may_not_choose_cudnn(monkeypatch):
         "scaled_dot_product_attention",
         lambda q, *_, **__: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()) or q,
     )
-    attention.attend(torch.ones(1, 2, 6), 1, None, 0.0)
+    attention.attention_kernel(*torch.ones(3, 1, 1, 2, 2), None, 0.0)
     assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -100,9 +100,9 @@ def test_in_a_packed_batch_each_token_sees_exactly_its_own_sequence(rows):
     assert len(batch.tokens) == sum(map(len, prefixes))  # nothing is padded, and nothing is stored twice
 
     numbered = torch.arange(1, len(batch.tokens) + 1)[:, None]
-    assert torch.equal(batch.from_blocks(batch.to_blocks(numbered)), numbered)
+    assert torch.equal(batch.from_rows(batch.to_rows(numbered)), numbered)
     seen = {}
-    for block, places in zip(batch.blocks, batch.to_blocks(numbered), strict=True):
+    for block, places in zip(batch.groups, batch.to_rows(numbered), strict=True):
         causal = torch.ones(block.rows, 1, block.length, block.length, dtype=torch.bool).tril()
         for row, mask in zip(places[..., 0] - 1, causal if block.mask is None else block.mask, strict=True):
             seen |= {int(query): row[keys].tolist() for query, keys in zip(row, mask[0], strict=True)}

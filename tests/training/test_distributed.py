@@ -1,7 +1,6 @@
 """Two CPU processes, with dropout off, against one."""
 
 import json
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gptcli.training.loop import Loop
-from tests.support import MICRO, error_of, read_lines, run, run_json, run_python, sets, write_task
+from tests.support import MICRO, error_of, read_lines, run, run_json, run_python, sets, stop_at, write_task
 
 EXACT = ["--precision", "fp32", *sets(dropout=0)]
 DRIVER = Path(__file__).with_name("two_processes.py")
@@ -64,7 +62,7 @@ def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
         name: json.loads(run(*words, "--out", name).stdout) for name, words in (("lm", pretrain), ("task", finetune))
     }
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_status", lambda self: self.state.step == 4 and signal.raise_signal(signal.SIGINT))
+        stop_at(patch, 4)
         run(*pretrain, "--out", "one-then-two", status=130)
 
     commands = write_commands(

@@ -178,7 +178,8 @@ def replace_losses(monkeypatch, change):
     plain = GptcliForCausalLM.forward
 
     def forward(self, flat):
-        return {"loss": change(plain(self, flat=flat)["loss"], flat)} if self.training else plain(self, flat=flat)
+        is_the_runs = self.training and self.config.n_embd == 48  # and not the small model that checks the kernels
+        return {"loss": change(plain(self, flat=flat)["loss"], flat)} if is_the_runs else plain(self, flat=flat)
 
     monkeypatch.setattr(GptcliForCausalLM, "forward", forward)
 
@@ -224,7 +225,7 @@ def test_a_rate_that_ruins_the_weights_saves_none(pretrain):
 
 
 def test_fp16_overflows_are_skipped_and_counted(pretrain, monkeypatch):
-    monkeypatch.setattr("gptcli.training.updates._FIRST_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("gptcli.training.recovery._FIRST_LOSS_SCALE", 2.0**24)
     result = run_json(*pretrain, "--steps", 15, "--precision", "fp16")
     assert 0 < result["skipped_updates"] == read_lines("runs/pretrain/metrics.jsonl")[-1]["skipped_updates"] < 15
 
@@ -284,12 +285,12 @@ def test_a_run_under_nohup_carries_on(pretrain):
     assert process.exitcode == 0 and logged_steps("run") == 60
 
 
-@pytest.mark.parametrize("during", ["text_loss", "save_model"])
+@pytest.mark.parametrize("during", ["jobs.pretrain.text_loss", "training.run.save_model"])
 def test_a_signal_during_the_last_scoring_or_saving_loses_no_update(pretrain, during, monkeypatch):
     command = [*pretrain, "--steps", 5]
     run(*command, "--out", "unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr(f"gptcli.jobs.pretrain.{during}", lambda *given: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(f"gptcli.{during}", lambda *given: signal.raise_signal(signal.SIGTERM))
         run(*command, "--out", "stopped", status=128 + signal.SIGTERM)
     assert "Resuming from step 5 of 5" in run(*command, "--out", "stopped").stderr
     assert_equal_runs("unbroken", "stopped")

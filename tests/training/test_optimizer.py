@@ -75,7 +75,8 @@ def test_the_micro_batch_is_sized_from_the_memory_available(monkeypatch):
 
     def budget(gigabytes, checkpointing=False):
         monkeypatch.setattr(cost, "available_bytes", lambda device: gigabytes * 1e9)
-        return cost.fitting_tokens(model, Hardware("cpu", "bf16"), checkpointing)
+        monkeypatch.setattr(type(model), "is_activation_checkpointing", checkpointing)
+        return cost.tokens_per_pass(model, Hardware("cpu", "bf16"))
 
     assert budget(1) < budget(3.2) < budget(3.2, checkpointing=True) <= budget(64) == budget(640)
 

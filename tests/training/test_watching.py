@@ -63,10 +63,10 @@ def test_another_run_in_the_same_folder_starts_from_the_newest_weights(pretrain,
 def test_losses_samples_and_the_picture_come_as_it_goes_and_change_nothing(corpus, monkeypatch):
     command = ["pretrain", corpus, *MICRO, "--steps", 4]
     run(*command, "--out", "unwatched")
-    monkeypatch.setattr("gptcli.training.watching._LEAST_SECONDS", 0)
-    monkeypatch.setattr("gptcli.training.watching._SHARE_OF_TIME", 1e9)
+    monkeypatch.setattr("gptcli.training.run._SECONDS_BETWEEN_SHOWING", 0)
+    monkeypatch.setattr("gptcli.training.run._SHARE_FOR_SHOWING", 1e9)
     drawn = []
-    monkeypatch.setattr("gptcli.jobs.pretrain.draw_losses", lambda log, _, path: drawn.append(len(log)) or path.touch())
+    monkeypatch.setattr("gptcli.training.run.draw_losses", lambda log, _, path: drawn.append(len(log)) or path.touch())
     said = run(*command, "--out", "watched").stderr
     assert (
         len(re.findall(r"held-out loss \d\.\d+\. Sample: \S", said)) == 3 and drawn == sorted(set(drawn)) != drawn[-1:]
@@ -75,13 +75,15 @@ def test_losses_samples_and_the_picture_come_as_it_goes_and_change_nothing(corpu
     assert read_lines("watched/metrics.jsonl") == read_lines("unwatched/metrics.jsonl")
 
 
-def test_watching_keeps_to_its_share_of_the_time(monkeypatch):
-    from gptcli.training import watching
+def test_watching_keeps_to_its_share_of_the_time(corpus, monkeypatch):
+    from gptcli.training.recovery import Recovery
 
-    clock = {"training": 0.0, "looking": 0.0}
-    monkeypatch.setattr(watching, "monotonic", lambda: sum(clock.values()))
-    watch = watching.NowAndThen(lambda step: clock.update(looking=clock["looking"] + 5))
-    for step in range(3600):
-        clock["training"] += 1
-        watch(step)
+    clock, update = {"training": 0.0, "looking": 0.0}, Recovery.update
+    monkeypatch.setattr("gptcli.training.run.monotonic", lambda: sum(clock.values()))
+    monkeypatch.setattr(
+        Recovery, "update", lambda *given: clock.update(training=clock["training"] + 60) or update(*given)
+    )
+    looks = "gptcli.jobs.pretrain.HeldOutText.show"
+    monkeypatch.setattr(looks, lambda *given: clock.update(looking=clock["looking"] + 5) or [])
+    run("pretrain", corpus, *MICRO, "--steps", 60)
     assert 0.01 < clock["looking"] / clock["training"] < 0.02

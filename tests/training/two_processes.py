@@ -22,7 +22,7 @@ def with_fault(fault):
     calls = iter(range(1, 10_000))
 
     def forward(self, *arguments, flat=None, **more):
-        if not self.training:
+        if not self.training or self.config.n_embd != 48:  # the small model that checks the kernels is another
             return plain(self, *arguments, flat=flat, **more)
         if RANK == 1 and fault == "memory" and len(flat.flat.tokens) > 100:
             raise torch.OutOfMemoryError

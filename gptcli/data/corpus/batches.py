@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from gptcli.data.batching import Share, epoch_order
+from gptcli.data.batching import Cutter, epoch_order
 from gptcli.errors import UsageError
 from gptcli.model.fast.batch import Targets, TextBatch
 from gptcli.model.fast.packing import as_indices, merge, pack
@@ -57,10 +57,10 @@ class TextBatches:
             starts.append(stripe * self.stripe_length + shift + sequence * self.context)
         return starts
 
-    def micro_batches(self, step: int, share: Share) -> list[TextBatch]:
+    def micro_batches(self, step: int, cutter: Cutter) -> list[TextBatch]:
         return [
             self._batch([self.ids[start : start + self.context + 1] for start in starts])
-            for starts in share.cut(self.starts(step), [self.context] * self.batch_size)
+            for starts in cutter.cut(self.starts(step), [self.context] * self.batch_size)
         ]
 
     def _batch(self, windows: Sequence[np.ndarray]) -> TextBatch:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from gptcli.data.batching import Share, epoch_order
+from gptcli.data.batching import Cutter, epoch_order
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.model.fast.batch import Targets, TaskBatch
 from gptcli.model.fast.packing import TokenTree, merge, pack
@@ -24,9 +24,10 @@ def task_batch(examples: Sequence[list[TokenTree]]) -> tuple[TaskBatch, list[np.
     """Return a batch to score, and the places of each sequence's tokens in it."""
     flat, paths = pack([row for rows in examples for row in rows])
     counts = np.array([sum(len(row.paths) for row in rows) for rows in examples])
-    extract = np.full((len(examples), counts.max()), -1)
-    extract[np.arange(counts.max()) < counts[:, None]] = [path[-1] for path in paths]
-    return TaskBatch(flat, torch.from_numpy(extract)), paths
+    places = np.full((len(examples), counts.max(), max(map(len, paths))), -1)
+    for (example, sequence), path in zip(np.argwhere(np.arange(counts.max()) < counts[:, None]), paths, strict=True):
+        places[example, sequence, : len(path)] = path
+    return TaskBatch(flat, torch.from_numpy(places)), paths
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,18 @@ class TaskBatches:
     def examples_in(self, step: int) -> int:
         return len(self.numbers(step))
 
-    def micro_batches(self, step: int, share: Share) -> list[TaskBatch]:
+    def micro_batches(self, step: int, cutter: Cutter) -> list[TaskBatch]:
         rows = {number: rows_of(self.inputs, number, self.share_prefixes) for number in self.numbers(step)}
         sizes = {number: sum(map(len, rows[number])) for number in rows}
         sequences = sum(len(row.paths) for example in rows.values() for row in example)
         longest_first = sorted(rows, key=lambda number: -sizes[number])
         batches = []
-        for numbers in share.cut(longest_first, [sizes[number] for number in longest_first]):
+        for numbers in cutter.cut(longest_first, [sizes[number] for number in longest_first]):
             batch, paths = task_batch([rows[number] for number in numbers])
             targets = self._targets(batch.flat.tokens.numpy(), paths, sequences) if self.lm_coef else None
-            labels, part = self.labels[numbers], len(numbers) / len(rows)
-            batches.append(replace(batch, labels=labels, share=part, targets=targets, lm_coef=self.lm_coef))
+            batch = replace(batch, labels=self.labels[numbers], targets=targets, lm_coef=self.lm_coef)
+            shares = (len(numbers) / len(rows), len(paths) / sequences)
+            batches.append(replace(batch, share_of_examples=shares[0], share_of_sequences=shares[1]))
         return batches
 
     def _targets(self, tokens: np.ndarray, paths: list[np.ndarray], sequences: int) -> Targets | None:

@@ -47,10 +47,10 @@ def shorten(tokens: Tokens, length: int, keep: LongText) -> Tokens:
     return tokens[:from_head] + tokens[len(tokens) - (length - from_head) :]
 
 
-def fit_pair(first: int, second: int, room: int) -> tuple[int, int]:
+def cut_pair(first: int, second: int, room: int) -> tuple[int, int]:
     """Cut the longer of two lengths until both fit, with ties going as in the `longest_first` of Transformers."""
     if first > second:
-        return fit_pair(second, first, room)[::-1]
+        return cut_pair(second, first, room)[::-1]
     first = min(first, room // 2) if first + second > room else first
     return first, min(second, room - first)
 
@@ -61,7 +61,7 @@ def kept_lengths(format: Format, lengths: Sequence[int], max_length: int) -> lis
         return [min(lengths[0], max_length - 2)]
     room = max_length - 3
     if format != "multiple-choice":
-        return list(fit_pair(lengths[0], lengths[1], room))
+        return list(cut_pair(lengths[0], lengths[1], room))
     passage, question, *answers = lengths
-    question, longest = fit_pair(question, max(answers), room)
+    question, longest = cut_pair(question, max(answers), room)
     return [min(passage, room - question - longest), question, *(min(answer, longest) for answer in answers)]

@@ -1,9 +1,9 @@
-"""Causal self-attention over one block of rows.
+"""The kernel that stands in for `attention` in transformer.py, and its use on a flat batch.
 
 SDPA's fused kernels serve GPUs, and CPUs when scoring. To train on a CPU, SDPA with dropout would fall back to fp32
 and the full square of scores. There, bands of queries meet only the keys before them, with a hand-written backward.
 
-Axes: R rows, H heads, L length, D the width of a head, Q the queries of a band, E the keys up to its end.
+Axes: N tokens, R rows, H heads, L length, D the width of a head, Q the queries of a band, E the keys up to its end.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gptcli.model.fast.batch import FlatBatch
 from gptcli.model.fast.dropout import keep_mask, keep_scale
 
 _BAND = 128
@@ -20,14 +21,22 @@ _BAND = 128
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def attend(qkv: Tensor, heads: int, mask: Tensor | None, dropout: float) -> Tensor:
-    """Map queries, keys and values, (R, L, 3·H·D), to (R, L, H·D). A mask, (R, 1, L, L), is at least causal."""
-    if qkv.device.type == "cpu" and qkv.requires_grad:
-        return _BandedAttention.apply(qkv, heads, mask, dropout)
-    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each (R, H, L, D)
+@torch.compiler.disable  # it is one kernel already, and has new shapes in every batch
+def flat_attention(batch: FlatBatch, rate: float, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Map queries, keys and values, each (N, H, D), to the mixed values, one group of rows at a time."""
+    mixed = []
+    for group, *rows in zip(batch.groups, *map(batch.to_rows, (queries, keys, values)), strict=True):
+        q, k, v = (x.transpose(1, 2) for x in rows)
+        mixed.append(attention_kernel(q, k, v, group.mask, rate).transpose(1, 2))
+    return batch.from_rows(mixed)
+
+
+def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
+    """All are (R, H, L, D). `visible`, (R, 1, L, L), is at least causal, and None is just that."""
+    if queries.device.type == "cpu" and values.requires_grad:
+        return _BandedAttention.apply(queries, keys, values, visible, rate)
     with sdpa_kernel(_BACKENDS):
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None)
-    return mixed.transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(queries, keys, values, visible, rate, is_causal=visible is None)
 
 
 def _bands(length: int) -> list[tuple[int, int]]:
@@ -36,57 +45,55 @@ def _bands(length: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def _by_head(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).contiguous().flatten(0, 1)  # (R, L, H, D) to (R·H, L, D)
+def _stacked(x: Tensor) -> Tensor:
+    return x.contiguous().flatten(0, 1)  # (R, H, L, D) to (R·H, L, D)
 
 
-def _by_row(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(0, (-1, heads)).transpose(1, 2)  # (R·H, L, D) to (R, L, H, D)
+def _zeros_by_token(like: Tensor) -> Tensor:
+    """Return (R, H, L, D) with each token's heads side by side in memory, as a flat batch wants them."""
+    return torch.zeros_like(like.transpose(1, 2), memory_format=torch.contiguous_format).transpose(1, 2)
 
 
 class _BandedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, heads: int, mask: Tensor | None, dropout: float) -> Tensor:
-        rows, length, _ = qkv.shape
-        queries, keys, values = qkv.unflatten(-1, (3, heads, -1)).unbind(2)  # each (R, L, H, D)
-        mixed = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        if mask is None:
-            bias = qkv.new_full((1, 1, length, length), -torch.inf).triu_(1)
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
+        rows, heads, length, width = queries.shape
+        mixed = _zeros_by_token(queries)
+        if visible is None:
+            bias = queries.new_full((1, 1, length, length), -torch.inf).triu_(1)
         else:
-            bias = mask.view(torch.uint8).to(qkv.dtype).sub_(1).mul_(torch.finfo(qkv.dtype).max)
+            bias = visible.view(torch.uint8).to(queries.dtype).sub_(1).mul_(torch.finfo(queries.dtype).max)
         saved: list[Tensor | None] = []
         for start, end in _bands(length):
-            q = _by_head(queries[:, start:end]) * queries.shape[-1] ** -0.5
-            scores = torch.bmm(q, _by_head(keys[:, :end]).mT)  # (R·H, Q, E)
+            q = _stacked(queries[:, :, start:end]) * width**-0.5
+            scores = torch.bmm(q, _stacked(keys[:, :, :end]).mT)  # (R·H, Q, E)
             scores.view(rows, heads, -1, end).add_(bias[:, :, start:end, :end])
             weights = scores.softmax(-1)
-            keep = keep_mask(weights.shape, dropout) if dropout else None
+            keep = keep_mask(weights.shape, rate) if rate else None
             kept = weights if keep is None else scores.copy_(keep).mul_(weights)
-            mixed[:, start:end] = _by_row(torch.bmm(kept, _by_head(values[:, :end])), heads)
+            mixed[:, :, start:end] = torch.bmm(kept, _stacked(values[:, :, :end])).view(rows, heads, -1, width)
             saved += [weights, keep]
-        ctx.save_for_backward(qkv, *saved)
-        ctx.heads, ctx.scale = heads, keep_scale(dropout)
-        return (mixed.mul_(ctx.scale) if dropout else mixed).flatten(2)
+        ctx.save_for_backward(queries, keys, values, *saved)
+        ctx.scale = keep_scale(rate)
+        return mixed.mul_(ctx.scale) if rate else mixed
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        qkv, *saved = ctx.saved_tensors
-        heads, length = ctx.heads, qkv.shape[1]
-        queries, keys, values = qkv.unflatten(-1, (3, heads, -1)).unbind(2)
-        grad = (grad * ctx.scale).unflatten(-1, (heads, -1))
-        grad_qkv = torch.zeros_like(qkv, memory_format=torch.contiguous_format)
-        grad_queries, grad_keys, grad_values = grad_qkv.unflatten(-1, (3, heads, -1)).unbind(2)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        queries, keys, values, *saved = ctx.saved_tensors
+        rows, heads, length, width = queries.shape
+        unstacked = (rows, heads, -1, width)
+        grad = grad * ctx.scale
+        grad_queries, grad_keys, grad_values = map(_zeros_by_token, (queries, keys, values))
         for (start, end), weights, keep in zip(_bands(length), saved[::2], saved[1::2], strict=True):
-            grad_mixed = _by_head(grad[:, start:end])
-            grad_weights = torch.bmm(grad_mixed, _by_head(values[:, :end]).mT)
+            grad_mixed = _stacked(grad[:, :, start:end])
+            grad_weights = torch.bmm(grad_mixed, _stacked(values[:, :, :end]).mT)
             kept = weights
             if keep is not None:
                 kept = keep.to(weights.dtype)
                 grad_weights.mul_(kept)
                 kept.mul_(weights)
-            grad_values[:, :end] += _by_row(torch.bmm(kept.mT, grad_mixed), heads)
+            grad_values[:, :, :end] += torch.bmm(kept.mT, grad_mixed).view(unstacked)
             grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_queries[:, start:end] = _by_row(torch.bmm(grad_scores, _by_head(keys[:, :end])), heads)
-            grad_keys[:, :end] += _by_row(torch.bmm(grad_scores.mT, _by_head(queries[:, start:end])), heads)
-        grad_qkv[..., : 2 * qkv.shape[-1] // 3] *= queries.shape[-1] ** -0.5
-        return grad_qkv, None, None, None
+            grad_queries[:, :, start:end] = torch.bmm(grad_scores, _stacked(keys[:, :, :end])).view(unstacked)
+            grad_keys[:, :, :end] += torch.bmm(grad_scores.mT, _stacked(queries[:, :, start:end])).view(unstacked)
+        return grad_queries.mul_(width**-0.5), grad_keys.mul_(width**-0.5), grad_values, None, None

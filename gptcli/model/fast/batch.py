@@ -1,8 +1,9 @@
 """The flat batch: real tokens, their positions, and who may attend to whom.
 
-Axes: N real tokens, R rows of a block, L its padded length, T predicted tokens, B examples, K sequences of an example.
+Axes: N real tokens, R rows of a group, L its padded length, T predicted tokens, B examples, K sequences of an example.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -25,7 +26,7 @@ class _Tensors:
 
 
 @dataclass(frozen=True)
-class Block(_Tensors):
+class RowGroup(_Tensors):
     """Rows of like length, which attention handles in one call.
 
     A row is a sequence, or a tree of sequences with shared prefixes, laid out depth first. A token is then visible
@@ -49,21 +50,52 @@ class Block(_Tensors):
 class FlatBatch(_Tensors):
     tokens: Tensor  # (N,)
     positions: Tensor  # (N,)
-    blocks: list[Block]
-    slots: Tensor | None = None  # (N,) each token's place in the blocks laid end to end; None if they need no padding
+    groups: list[RowGroup]
+    slots: Tensor | None = None  # (N,) each token's place in the rows laid end to end; None if they need no padding
     padding: Tensor | None = None  # the places that hold no token
-    compile: bool = False  # run it through torch.compile
 
-    def to_blocks(self, flat: Tensor) -> list[Tensor]:
-        """Regroup (N, C) into one (R, L, C) for each block, with zeros after the end of each row."""
-        if self.slots is not None and self.padding is not None:
-            flat = pad_rows(flat, self.slots, self.padding)
-        pieces = flat.split([block.rows * block.length for block in self.blocks]) if len(self.blocks) > 1 else [flat]
-        return [piece.view(block.rows, block.length, -1) for piece, block in zip(pieces, self.blocks, strict=True)]
+    def to_rows(self, flat: Tensor) -> list[Tensor]:
+        """Turn (N, …) into one (R, L, …) for each group, with zeros after the end of each row."""
+        if self.slots is not None:
+            flat = _Move.apply(flat, self.pad, self.unpad)
+        pieces = flat.split([group.rows * group.length for group in self.groups]) if len(self.groups) > 1 else [flat]
+        return [piece.unflatten(0, (group.rows, -1)) for piece, group in zip(pieces, self.groups, strict=True)]
 
-    def from_blocks(self, pieces: list[Tensor]) -> Tensor:
+    def from_rows(self, pieces: list[Tensor]) -> Tensor:
         flat = torch.cat([piece.flatten(0, 1) for piece in pieces]) if len(pieces) > 1 else pieces[0].flatten(0, 1)
-        return flat if self.slots is None or self.padding is None else unpad_rows(flat, self.slots, self.padding)
+        return flat if self.slots is None else _Move.apply(flat, self.unpad, self.pad)
+
+    @torch.compiler.disable
+    def map_rows(self, function: Callable[[Tensor], Tensor], flat: Tensor) -> Tensor:
+        return self.from_rows([function(rows) for rows in self.to_rows(flat)])
+
+    def pad(self, flat: Tensor) -> Tensor:
+        assert self.padding is not None
+        return flat.index_select(0, self._token_in_slot).index_fill_(0, self.padding, 0)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        assert self.slots is not None
+        return padded.index_select(0, self.slots)
+
+    @cached_property
+    def _token_in_slot(self) -> Tensor:
+        assert self.slots is not None and self.padding is not None
+        tokens = self.slots.new_zeros(len(self.slots) + len(self.padding))
+        tokens[self.slots] = torch.arange(len(self.slots), device=tokens.device)
+        return tokens
+
+
+class _Move(torch.autograd.Function):
+    """Padding and unpadding are each other's gradient, so neither needs a slow scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.back = back
+        return there(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
 
 
 @dataclass(frozen=True)
@@ -87,35 +119,9 @@ class TextBatch(_Tensors):
 @dataclass(frozen=True)
 class TaskBatch(_Tensors):
     flat: FlatBatch
-    extract: Tensor  # (B, K) the place of each sequence's extract token; -1 where a question has fewer answers
+    places: Tensor  # (B, K, L) where in `flat` each sequence's tokens are, and then -1
     labels: Tensor | None = None  # (B,)
-    share: float = 1.0  # of the whole update's examples
+    share_of_examples: float = 1.0  # in the whole update
+    share_of_sequences: float = 1.0
     targets: Targets | None = None  # None when the auxiliary loss is off
     lm_coef: float = 0.0
-
-
-def _pad(flat: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
-    sources = slots.new_zeros(len(slots) + len(padding))
-    sources[slots] = torch.arange(len(slots), device=slots.device)
-    return flat.index_select(0, sources).index_fill_(0, padding, 0)
-
-
-class _Regroup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, slots: Tensor, padding: Tensor, pads: bool) -> Tensor:
-        ctx.save_for_backward(slots, padding)
-        ctx.pads = pads
-        return _pad(rows, slots, padding) if pads else rows.index_select(0, slots)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        slots, padding = ctx.saved_tensors
-        return grad.index_select(0, slots) if ctx.pads else _pad(grad, slots, padding), None, None, None
-
-
-def pad_rows(flat: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
-    return _Regroup.apply(flat, slots, padding, True)
-
-
-def unpad_rows(padded: Tensor, slots: Tensor, padding: Tensor) -> Tensor:
-    return _Regroup.apply(padded, slots, padding, False)

@@ -59,3 +59,12 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     if torch.compiler.is_compiling():
         return x * _keep_mask_like(x.detach(), rate) * keep_scale(rate)
     return _Dropout.apply(x, rate)
+
+
+class Dropout(torch.nn.Dropout):
+    @property
+    def rate(self) -> float:
+        return self.p if self.training else 0.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.rate)

@@ -1,4 +1,4 @@
-"""The language-model loss, a slice of tokens at a time, so that tokens × vocabulary logits never exist at once.
+"""The kernel that stands in for L1. It takes a slice of tokens at a time, so the whole logits never exist.
 
 Axes: T predicted tokens, C width, V vocabulary.
 """
@@ -9,11 +9,16 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from gptcli.model.backbone import GptcliModel
+from gptcli.model.fast.batch import Targets
 
 _CPU_SLICE, _GPU_SLICE = 1024, 8192  # tokens; a smaller slice spends its time adding up the embeddings' gradient
 _ROWS_IN_CACHE = 2048
-_ROWS_AT_ONCE = 2048
+_PLAIN_SLICE = 512
 _ROW_MULTIPLE = {"cuda": 64}  # its fast kernels need sizes that 8 divides, and no GPT vocabulary has one
 _tables: ContextVar[dict[tuple[int, torch.dtype], Tensor] | None] = ContextVar("tables", default=None)
 
@@ -72,6 +77,27 @@ def _add(total: Tensor, part: Tensor) -> Tensor:
     return total
 
 
+def l1_kernel(backbone: GptcliModel, hidden: Tensor, targets: Targets) -> Tensor:
+    """Return a micro-batch's share of L1, from the hidden states of all its tokens."""
+    assert targets.weights is not None
+    if not backbone.has_plain_logits:
+        return -(target_log_probs(backbone, hidden, targets) * targets.weights).sum()
+    return lm_loss(targets.select(hidden), backbone.output_layer().weight, targets.tokens, targets.weights)
+
+
+def target_log_probs(backbone: GptcliModel, hidden: Tensor, targets: Targets) -> Tensor:
+    hidden = targets.select(hidden)
+    if backbone.has_plain_logits and backbone.config.kernels:
+        return log_probs(hidden, backbone.output_layer().weight, targets.tokens)
+
+    def of_slice(hidden: Tensor, tokens: Tensor) -> Tensor:
+        return -F.cross_entropy(backbone.logits(hidden).float(), tokens, reduction="none")
+
+    # Logits with a bias or a cap are made a slice at a time too, and again for the backward pass.
+    slices = zip(hidden.split(_PLAIN_SLICE), targets.tokens.split(_PLAIN_SLICE), strict=True)
+    return torch.cat([checkpoint(of_slice, *rows, use_reentrant=False) for rows in slices])
+
+
 def lm_loss(hidden: Tensor, embeddings: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """Return Σ weight · -log P(target), from hidden states (T, C) and the tied embeddings (V, C)."""
     return _WeightedCrossEntropy.apply(hidden, embeddings, targets, weights)
@@ -121,7 +147,7 @@ def output_table(embeddings: Tensor) -> Tensor:
         mean = embeddings.mean(0)
         table = tables[key] = embeddings.new_empty(rows + spare_rows, embeddings.shape[1], dtype=dtype)
         table[rows:] = 0
-        step = _ROWS_AT_ONCE if device == "cpu" else rows
+        step = _ROWS_IN_CACHE if device == "cpu" else rows
         for cast, some in zip(table[:rows].split(step), embeddings.split(step), strict=True):
             torch.sub(some, mean, out=cast)
     return tables[key]

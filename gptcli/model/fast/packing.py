@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gptcli.model.fast.batch import Block, FlatBatch
+from gptcli.model.fast.batch import FlatBatch, RowGroup
 
-# A row joins a block while it fills this share of it. Higher wastes less attention, lower makes fewer calls.
+# A row joins a group while it fills this share of it. Higher wastes less attention, lower makes fewer calls.
 _LEAST_FILL = 0.7
 # CPU matrix kernels are compiled for each shape, so padded lengths are kept to a few.
 _LENGTH_STEP = 16
@@ -58,11 +58,11 @@ def pack(rows: Sequence[TokenTree]) -> tuple[FlatBatch, list[np.ndarray]]:
             groups.append([number])
     needs_padding = len({len(row) for row in rows}) > 1
 
-    blocks, slots, starts = [], [], {}
+    row_groups, slots, starts = [], [], {}
     flat_size = padded_size = 0
     for group in groups:
         length = _round_up(len(rows[group[0]])) if needs_padding else len(rows[group[0]])
-        blocks.append(_block([rows[number] for number in group], length))
+        row_groups.append(_row_group([rows[number] for number in group], length))
         for number in group:
             starts[number] = flat_size
             slots.append(padded_size + np.arange(len(rows[number])))
@@ -73,7 +73,7 @@ def pack(rows: Sequence[TokenTree]) -> tuple[FlatBatch, list[np.ndarray]]:
     batch = FlatBatch(
         tokens=as_indices([rows[number].tokens for number in starts]),
         positions=as_indices([rows[number].positions for number in starts]),
-        blocks=blocks,
+        groups=row_groups,
         slots=as_indices([filled]) if needs_padding else None,
         padding=as_indices([np.delete(np.arange(padded_size), filled)]) if needs_padding else None,
     )
@@ -88,11 +88,11 @@ def _round_up(length: int) -> int:
     return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
-def _block(rows: list[TokenTree], length: int) -> Block:
+def _row_group(rows: list[TokenTree], length: int) -> RowGroup:
     if all(row.visible_until is None for row in rows):
-        return Block(len(rows), length)
+        return RowGroup(len(rows), length)
     visible_until = np.full((len(rows), length), length)  # padding sees itself, so no query is left without a key
     for limits, row in zip(visible_until, rows, strict=True):
         if row.visible_until is not None:
             limits[: len(row)] = row.visible_until
-    return Block(len(rows), length, torch.from_numpy(visible_until))
+    return RowGroup(len(rows), length, torch.from_numpy(visible_until))
