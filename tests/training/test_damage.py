@@ -9,11 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 from gptcli.cli.app import app
-from tests.past.test_past import EXPECTED, STORED, assert_has
+from tests.past.test_past import EXPECTED, assert_has, copy_of
 from tests.support import MICRO, prose, run, run_json, weights_of
 
-RESUME = EXPECTED["unfinished"]["stopped-pretraining"]["command"] + " --out stopped-pretraining"
-STUDY = EXPECTED["study"]["command"] + " --out study"
+RESUME = EXPECTED["v1"]["unfinished"]["stopped-pretraining"]["command"] + " --out stopped-pretraining"
+STUDY = EXPECTED["v1"]["study"]["command"] + " --out study"
 SCORE = "eval classification --precision fp32"
 CHECKPOINT = "stopped-pretraining/checkpoints/*/"
 # A file, the command that meets it, and whether that is refused. If not, it gives the undamaged result.
@@ -68,7 +68,7 @@ def outcome(command):
 def restore():
     for folder in ("stopped-pretraining", "study"):
         shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    copy_of("v1")
 
 
 @pytest.mark.parametrize(("pattern", "command", "is_refused"), CASES, ids=[case[0] for case in CASES])
