@@ -1,26 +1,84 @@
 """gptcli predict"""
 
+import json
+import shutil
+import sys
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from gptcli.cli import options as o
-from gptcli.cli.terminal import Output
+from gptcli.cli.evaluate import THRESHOLD
+from gptcli.cli.score_tables import table
+from gptcli.cli.terminal import Output, show
 
-EXAMPLES = ("gptcli predict runs/reviews new.csv --out predictions.csv",)
+EXAMPLES = (
+    "gptcli predict runs/reviews new.csv --out predictions.csv",
+    'gptcli predict runs/reviews --text "A fine film."',
+    "cat texts.txt | gptcli predict runs/reviews -",
+)
 OPTIONS = {
     "model": o.argument(str, "A fine-tuned run folder."),
-    "file": o.argument(Path, "CSV, TSV, JSON, JSON Lines, Parquet or xlsx."),
-    "out": o.option(Path, "FILE", "A .csv, .tsv or .jsonl file to write.", default=...),
+    "file": o.argument(str, "CSV, TSV, JSON, JSON Lines, Parquet or xlsx, or - for standard input.", None),
+    "text": o.option(list[str], "TEXT", "A text, in place of a file. Repeatable; a pair takes two."),
+    "out": o.option(Path, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
     "probabilities": o.switch("--probabilities", "Add a column for each class."),
+    "threshold": THRESHOLD,
     "overwrite": o.switch("--overwrite", "Replace a file that is not earlier predictions."),
-    "batch_size": o.option(int, "N", "Rows in memory at once. Default: 512."),
+    "batch_size": o.option(int, "N", "Most rows in memory at once. Default: 512."),
     **o.COLUMNS | o.READING | o.DEVICE,
+    "json": o.OUTPUT["json"],
 }
+_ROWS_IN_A_TABLE = 200
 
 
 def run(flags: o.Flags) -> Output:
-    """Add a fine-tuned model's predictions to the rows of a file."""
+    """Add a model's predictions to the rows of a file, or to texts."""
     from gptcli.jobs.predict import predict
 
-    result = predict(**flags)
-    summary = f"Wrote {result.rows:,} predictions to {result.out}. {result.truncated:,} of the rows were truncated."
-    return Output(result, [summary])
+    if "file" in flags:
+        flags["file"] = sys.stdin.buffer if flags["file"] == "-" else Path(flags["file"])
+    if flags.pop("json", False) or "out" in flags:
+        result = predict(**flags)
+        return Output(result, [f"Wrote {result.rows:,} predictions to {result.out}.", *_notes(result)])
+    # By way of a file, so that no rows pile up in memory and a failure prints none.
+    with TemporaryDirectory(prefix="gptcli-") as folder:
+        is_terminal = sys.stdout.isatty()
+        path = Path(folder, "predictions.jsonl" if is_terminal else "predictions.csv")
+        result = predict(**flags, out=path)
+        if is_terminal:
+            _show_as_tables(path)
+        else:
+            _copy_to_stdout(path)
+    show(*_notes(result), stderr=True)
+    return Output(result, [])
+
+
+def _notes(result: Any) -> list[str]:
+    notes = []
+    if result.truncated:
+        notes.append(f"{result.truncated:,} of the rows were truncated.")
+    if result.unanswered:
+        notes.append(f"{result.unanswered:,} of the {result.rows:,} predictions are empty, being under the threshold.")
+    return notes
+
+
+def _copy_to_stdout(path: Path) -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")  # the file's own bytes, in any locale
+    with path.open(encoding="utf-8", newline="") as file:
+        shutil.copyfileobj(file, sys.stdout)
+
+
+def _show_as_tables(path: Path) -> None:
+    with path.open("rb") as lines:
+        while rows := list(map(json.loads, islice(lines, _ROWS_IN_A_TABLE))):
+            columns = list(rows[0])
+            show(table(columns, [list(map(_for_reading, row.values())) for row in rows], left=len(columns)))
+
+
+def _for_reading(cell: object) -> str:
+    from gptcli.tables import cell_text
+
+    return cell_text(round(cell, 3) if isinstance(cell, float) else cell)

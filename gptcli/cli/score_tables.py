@@ -79,7 +79,7 @@ def _against_bag_of_words(score: Score) -> list[RenderableType]:
     if theirs is None:
         return []
     about = f"Bag of words is TF-IDF with a linear model, trained on {score.bag_of_words_examples:,} examples."
-    if ours is not None and ours > theirs:
+    if score.threshold is not None or (ours is not None and ours > theirs):  # the baseline has no threshold
         return [about]
     verdict = "The fine-tuned model does not beat it. Try more rows, more --epochs or another --model."
     return [about, literal(verdict, "yellow")]

@@ -159,7 +159,8 @@ def _cells(layout: Layout, example: Example, answer: Answer, count: int) -> list
     is_empty = answer.value == NO_ANSWER and not layout.regression
     prediction = None if is_empty else spell_label(layout, example, answer.value)
     padding = [0.0] * count  # for answers that other rows have, and this one does not
-    return [prediction, answer.confidence, *answer.probabilities, *padding][:count]
+    cells: list[object] = [prediction, answer.confidence, *answer.probabilities, *padding]
+    return cells[:count]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from gptcli.data.own.column_roles import TEXT_WORDS
 from gptcli.data.own.new_files import open_for
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.recipe import Task
@@ -102,7 +103,10 @@ def _holds_plain_lines(task: Task, path: Path, flags: FileFlags) -> bool:
         return False
     with suppress(UsageError), open_text(path, flags.encoding) as file:
         start = file.read(65_536).lstrip()
-        header = {fold(name.strip('" ')) for name in re.split(r"[,;\t|]", start.partition("\n")[0])}
-        names = {fold(name) for name in ("text", *_text_columns(task)) if not name.isdecimal()}
-        return not _START_OF_JSON_OR_PARQUET.match(start) and (flags.no_header or not header & names)
+        if _START_OF_JSON_OR_PARQUET.match(start):
+            return False
+        rows = [{fold(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)} for line in start.split("\n")[:10]]
+        own_names = {fold(name) for name in _text_columns(task) if not name.isdecimal()}
+        is_below_a_title = any(len(row) > 1 and row & own_names for row in rows)
+        return flags.no_header or not (rows[0] & (own_names | TEXT_WORDS) or is_below_a_title)
     return False

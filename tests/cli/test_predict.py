@@ -1,0 +1,196 @@
+"""What predict takes, where its rows go, and which files predict and eval may replace."""
+
+import csv
+import datetime
+import errno
+import io
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+from gptcli import api
+from gptcli.cli import predict as predict_command
+from gptcli.cli.app import app
+from gptcli.data.tokenizer import Tokenizer
+from tests.support import error_of, read_rows, run, run_json, run_python, task_rows, write_rows, write_task
+
+GOOD, BAD = "the dog is good. the cat is kind.", "the dog was bad, the cat was grim."
+
+
+def printed(*words, stdin=None):
+    result = CliRunner().invoke(app, ["predict", *map(str, words), "--debug"], input=stdin, catch_exceptions=False)
+    return list(csv.DictReader(io.StringIO(result.stdout_bytes.decode(), newline="")))
+
+
+def test_without_out_a_pipe_gets_the_bytes_of_the_csv_file(classifier):
+    write_rows("new.csv", [{"id": "é", "text": GOOD}, {"id": "=1+1", "text": f'"{BAD}"\nand so on'}])
+    run("predict", classifier, "new.csv", "--out", "out.csv")
+    assert run("predict", classifier, "new.csv").stdout_bytes == Path("out.csv").read_bytes()
+    result = run_json("predict", classifier, "new.csv")
+    assert result["out"] is None and [row["prediction"] for row in result["predictions"]] == ["Good", "Bad"]
+
+
+def test_a_terminal_gets_a_table_in_which_text_stays_text(classifier, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    predict_command.run({"model": classifier, "text": ["[red]x\x1b[2J", GOOD]})
+    shown = capsys.readouterr().out
+    assert r"[red]x\x1b[2J" in shown and "\x1b[2J" not in shown and "Good" in shown
+
+
+def test_texts_are_rows_even_where_one_names_a_file(classifier):
+    Path("new.csv").write_text("text\na\nb\nc\n")
+    rows = printed(classifier, "--text", GOOD, "--text", BAD, "--text", "new.csv")
+    assert [row["text"] for row in rows] == [GOOD, BAD, "new.csv"]
+    assert [row["prediction"] for row in rows[:2]] == ["Good", "Bad"]
+    assert "one of these" in error_of("predict", classifier)
+    assert "one of these" in error_of("predict", classifier, "new.csv", "--text", GOOD)
+
+
+def test_a_pair_takes_two_texts_and_multiple_choice_a_table(pretrained):
+    for kind in ("entailment", "multiple-choice"):
+        api.finetune(train=write_task(f"{kind}.csv", kind, 20), model=pretrained, steps=1)
+        assert api.predict(f"runs/{kind}", []).predictions == []
+    (pair,) = api.predict("runs/entailment", [{"premise": GOOD, "hypothesis": BAD}]).predictions
+    assert run_json("predict", "runs/entailment", "--text", GOOD, "--text", BAD)["predictions"] == [pair]
+    assert "twice" in error_of("predict", "runs/entailment", "--text", GOOD)
+    assert "table" in error_of("predict", "runs/multiple-choice", "--text", GOOD)
+
+
+@pytest.mark.parametrize(
+    ("stdin", "flags"),
+    [
+        (f"{GOOD}\n\n{BAD}\n".encode(), []),
+        (f"{GOOD}\r\n{BAD}".encode("utf-16"), []),
+        (f'id,Review\n1,{GOOD}\n2,"{BAD}"\n'.encode("utf-8-sig"), []),
+        (f'Reviews in May,\n\nid,text\n1,{GOOD}\n2,"{BAD}"\n'.encode(), []),
+        (f"id\twords\n1\t{GOOD}\n2\t{BAD}\n".encode(), ["--text-column", "words"]),
+        (f'{{"text": "{GOOD}"}}\n{{"text": "{BAD}"}}\n'.encode(), []),
+        (pd.DataFrame({"text": [GOOD, BAD]}).to_parquet(), []),
+    ],
+    ids=["lines", "utf-16 lines", "csv", "below a title", "tsv", "jsonl", "parquet"],
+)
+def test_standard_input_is_lines_of_text_or_a_table(classifier, stdin, flags):
+    rows = printed(classifier, "-", *flags, stdin=stdin)
+    assert [list(row.values())[-3:-1] for row in rows] == [[GOOD, "Good"], [BAD, "Bad"]]
+
+
+def test_empty_standard_input_gives_no_rows(classifier):
+    assert printed(classifier, "-", stdin=b"") == []
+
+
+def test_from_python_a_str_is_a_text_unless_it_is_or_looks_like_a_file(classifier):
+    model = api.load(classifier)
+    for text in (GOOD, "good", "", "good and/or kind", GOOD * 1000):
+        assert model.predict(text) == model.predict([text])
+    for name in ("new.csv", "new rows"):
+        assert model.predict(str(write_task(name, "classification", 3))).rows == 3
+    for mistyped in ("new.cvs", "my rows.jsonl", "data/new"):
+        with pytest.raises(api.UsageError, match=r"no file .* put it in a list"):
+            model.predict(mistyped)
+    assert "Cannot read" in error_of("predict", classifier, "good")
+
+
+def test_no_rows_give_no_predictions(classifier):
+    model = api.load(classifier)
+    for nothing in ([], iter([]), pd.DataFrame({"text": []})):
+        assert model.predict(nothing).predictions == []
+    assert model.predict([], "out.csv").rows == 0 and Path("out.csv").read_text() == "text,prediction,confidence\n"
+
+
+def test_parquet_keeps_the_types_of_the_input(classifier):
+    rows = [{"text": text, "id": 7, "day": datetime.date(2020, 1, 2), "tags": ["=a"]} for text in (GOOD, BAD)]
+    pd.DataFrame(rows).to_parquet("new.parquet")
+    for _ in range(2):  # the second time, over earlier predictions
+        run("predict", classifier, "new.parquet", "--out", "out.parquet")
+    added = api.predict(classifier, rows).predictions
+    assert pq.read_table("out.parquet").to_pylist() == [row | more for row, more in zip(rows, added, strict=True)]
+
+
+def test_a_column_of_the_files_own_is_never_replaced(classifier):
+    write_rows("new.csv", [{"text": GOOD, "confidence": "high"}])
+    for _ in range(2):
+        assert '"confidence_2"' in run("predict", classifier, "new.csv", "--out", "out.csv").stderr
+    (row,) = printed(classifier, "out.csv")
+    assert list(row) == ["text", "confidence", "prediction", "confidence_2", "prediction_2", "confidence_3"]
+    assert (row["confidence"], row["prediction"]) == ("high", "Good") and float(row["confidence_2"]) > 0.5
+
+
+def test_long_texts_are_tokenised_a_few_at_a_time(classifier, monkeypatch):
+    model, sizes = api.load(classifier), []
+    monkeypatch.setattr(Tokenizer, "encode", lambda _, texts: sizes.append(sum(map(len, texts))) or [[5]] * len(texts))
+    assert model.predict([f"{number} " + "x" * 50_000 for number in range(100)]).rows == 100
+    assert sum(sizes) > 5_000_000 and max(sizes) < 1_100_000
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_full_disk_names_the_file_and_leaves_the_old_one(classifier, name):
+    resource = pytest.importorskip("resource")
+    command = ["predict", classifier, write_task("new.csv", "classification", 300), "--out", name]
+    run(*command)
+    before, limits = Path(name).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        message = error_of(*command, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{os.strerror(errno.EFBIG)}: {name}" in message
+    assert Path(name).read_bytes() == before and len(list(Path().iterdir())) == 2
+
+
+def test_what_a_killed_writer_left_is_removed_but_not_a_living_ones_file(classifier):
+    program = "import os, pathlib; from gptcli.system.files import replacing\n"
+    run_python("-c", program + "with replacing(pathlib.Path('[a].csv')) as path: path.touch(); os._exit(9)")
+    assert len(list(Path().glob(".*"))) == 1
+    living = Path(f".{os.getppid()}-0000.partial.[a].csv")
+    living.touch()
+    run("predict", classifier, "--text", GOOD, "--out", "[a].csv")
+    assert list(Path().glob(".*")) == [living]
+
+
+def test_mistakes_replace_earlier_mistakes_but_not_predictions(classifier):
+    rows = task_rows("classification", 12)
+    rows[0]["label"], rows[1]["label"] = ("Bad" if row["label"] == "Good" else "Good" for row in rows[:2])
+    command = ["eval", classifier, "--file", write_rows("a.csv", rows), "--mistakes", "out.csv"]
+    run("predict", classifier, "a.csv", "--out", "out.csv")
+    assert "--overwrite" in error_of(*command) and len(read_rows("out.csv")) == 12
+    run(*command, "--overwrite")
+    run(*command)
+    assert len(read_rows("out.csv")) == 2
+
+
+def test_a_regressions_mistakes_are_told_from_its_predictions_by_their_order(pretrained):
+    rows = [{"text": row["sentence1"], "label": number / 7} for number, row in enumerate(task_rows("regression", 30))]
+    api.finetune(train=write_rows("a.csv", rows), model=pretrained, steps=1, regression=True)
+    for _ in range(2):
+        run("eval", "runs/a", "--file", "a.csv", "--mistakes", "wrong.csv")
+    run("predict", "runs/a", "a.csv", "--out", "out.csv")
+    assert "--overwrite" in error_of("eval", "runs/a", "--mistakes", "out.csv")
+    assert "no --threshold" in error_of("predict", "runs/a", "a.csv", "--threshold", 0.5)
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_weights_are_read(classifier, monkeypatch):
+    monkeypatch.setattr("gptcli.runs.models.StoredModel.weights", None)
+    Path("folder.csv").mkdir()
+    Path("file").touch()
+    scores = classifier / "scores-dev.jsonl"
+    for path, cause in [("a.xlsx", ".csv"), ("folder.csv", "a folder"), ("file/a.csv", "write"), (scores, "never")]:
+        assert cause in error_of("eval", classifier, "--mistakes", path, "--overwrite")
+        assert cause in error_of("predict", classifier, "--text", GOOD, "--out", path, "--overwrite")
+
+
+def test_a_misspelt_keyword_is_refused_with_the_right_one(classifier):
+    calls = {
+        "split": lambda: api.evaluate(classifier, splt="train"),
+        "encoding": lambda: api.evaluate(classifier, encodng="utf-8"),
+        "stride": lambda: api.evaluate_text(classifier, "a.txt", strid=2),
+        "probabilities": lambda: api.predict(classifier, [GOOD], probabilites=True),
+        "threshold": lambda: api.LoadedModel(classifier).predict([GOOD], treshold=0.5),
+    }
+    for meant, call in calls.items():
+        with pytest.raises(api.UsageError, match=f'Did you mean "{meant}"'):
+            call()
