@@ -284,7 +284,7 @@ def can_be_averaged(metrics: list[str]) -> bool:
 def format_metric(name: str, value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{100 * value:z.1f}" if find_metric(name).is_fraction else f"{value:.4g}"
+    return find_metric(name).format(value)
 
 
 def interval_of(score: Score | CellScore, metric: str) -> tuple[float, float] | None:
