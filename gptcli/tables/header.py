@@ -13,7 +13,7 @@ from gptcli.tables.table import Row, Table
 SAMPLE_ROWS = 100
 _MAX_TITLE_ROWS = 20
 _TEXT_NAMES = {"text", "sentence", "review", "comment", "question", "premise", "hypothesis", "sentence1", "sentence2"}
-_USUAL_NAMES = _TEXT_NAMES | {"id", "index", "label", "class", "category", "sentiment", "score", "target", "answer"}
+USUAL_NAMES = _TEXT_NAMES | {"id", "index", "label", "class", "category", "sentiment", "score", "target", "answer"}
 
 
 class RawRow(NamedTuple):
@@ -52,11 +52,11 @@ def find_header(rows: Sequence[RawRow], expect: Sequence[str]) -> int:
 
 def _is_title(row: RawRow, below: Sequence[RawRow], width: int) -> bool:
     """Match a title such as "Reviews, March": its shape sets it apart from the next row, which has usual names."""
-    if not below or (len(row.filled) > 1 and _USUAL_NAMES.intersection(row.filled)):
+    if not below or (len(row.filled) > 1 and USUAL_NAMES.intersection(row.filled)):
         return False
     names = below[0].filled
     # A word that comes again further down is a value, such as the type "text".
-    usual = _USUAL_NAMES.intersection(names).difference(*(lower.filled for lower in below[1:]))
+    usual = USUAL_NAMES.intersection(names).difference(*(lower.filled for lower in below[1:]))
     if row.extent < width and len(row.filled) > 1:
         return bool(usual)
     has_gap = below[0].line > row.line + 1

@@ -44,6 +44,7 @@ class Table:
     keeps_blank_rows: bool = False
     spells_out_rows: bool = False  # a blank row is an empty record, and not a gap in the layout
     has_header_row: bool = False  # its names come from a row that might have been data
+    header_doubt: str = ""  # what to say if that is likely
     title: str | None = None  # the first row, if it was skipped as a title
     has_guessed_labels: bool = False  # the first word of each line was taken as its label
     skipped: dict[object, str] = field(default_factory=dict)  # the bad rows that were left out, and why
@@ -83,6 +84,8 @@ class Table:
     def log_notes(self) -> None:
         for note in self.notes:
             log.info(note)
+        if self.header_doubt:
+            log.info(f"{self.path}: {self.header_doubt}")
         if self.skipped:
             log.warning(f"Left out {len(self.skipped):,} bad row(s), such as {next(iter(self.skipped.values()))}")
 
@@ -128,10 +131,9 @@ class Table:
         raise UsageError(f'{self.path} has {count} column named "{name}". {self.list_columns()}\n{way_out}')
 
     def list_columns(self) -> str:
+        names = ", ".join(column[:60] for column in self.columns[:40])
         more = f" and {len(self.columns) - 40} more" if len(self.columns) > 40 else ""
-        listing = f"Its columns are: {', '.join(column[:60] for column in self.columns[:40])}{more}."
-        looks_like_data = any(number_readings(column) or len(column.split()) > 2 for column in self.columns)
-        return listing + " If that is a row of data, add --no-header." * (self.has_header_row and looks_like_data)
+        return f"Its columns are: {names}{more}. {self.header_doubt}".strip()
 
     def number(self, row: Row, column: str) -> float:
         """Read a cell as a finite number. The rest of the column settles a value such as "1,234", or it is refused."""

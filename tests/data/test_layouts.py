@@ -118,6 +118,7 @@ def test_what_is_unclear_is_refused_with_the_way_out(infer, columns, flags, mess
 
 def test_a_header_that_is_also_a_label_is_accepted_once_it_is_named(infer):
     columns = {"email": TEXTS, "spam": ["spam", "ham"] * 15}
-    with pytest.raises(UsageError, match="--label-column"):
+    with pytest.raises(UsageError, match="--text-column"):
         infer(columns)
+    assert infer(columns, text_columns="email").label_column == "spam"
     assert sorted(infer(columns, label_column="spam").labels) == ["ham", "spam"]

@@ -11,9 +11,10 @@ from gptcli.data.tasks.examples import Format, text_counts
 from gptcli.data.tasks.labels import BITS, label_key
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
-from gptcli.tables.cells import number_readings
+from gptcli.tables.cells import excerpt, number_readings
+from gptcli.tables.header import USUAL_NAMES
 
-_SAMPLE_ROWS = 2_000
+_FIRST_ROWS, _SAMPLE_ROWS = 500, 2_000
 _NEEDS_TWO = (
     "It needs a column of texts and one of labels. If it has them, name the separator, such as --separator @ "
     "or, for a label before the text, --separator space."
@@ -55,7 +56,7 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
 
 
-def is_text_name(name: str) -> bool:
+def _is_text_name(name: str) -> bool:
     """Match "Review", "review_text" and "Email text", but not a text such as "Great story"."""
     parts = [part.removesuffix("s") for part in words(name)]
     if len(name.split()) == 1:
@@ -80,8 +81,6 @@ class Profile:
     is_constant: bool
     is_binary: bool
     is_time: bool
-    has_name: bool  # its header is unlike its rows, or a usual word
-    repeats_name: bool  # its header is one of its values, or a number among numbers
 
     def is_named(self, vocabulary: set[str]) -> bool:
         return not vocabulary.isdisjoint(words(self.name))
@@ -91,8 +90,7 @@ def profile_columns(table: Table) -> list[Profile]:
     """Profile the columns that are not empty."""
     rows = list(islice(table.rows(), _SAMPLE_ROWS))
     if not rows:
-        way_out = " If that row is data, add --no-header." * table.has_header_row
-        raise UsageError(f"{table.path} has a header but no rows. Add a row for each example.{way_out}")
+        raise UsageError(f"{table.path} has a header but no rows. Add a row for each example.")
     profiles = []
     for name in table.columns:
         texts = [text for row in rows if (text := cell_text(row.cells[name]).strip()[:500])]
@@ -109,10 +107,7 @@ def profile_columns(table: Table) -> list[Profile]:
         may_be_label = not (LABEL_WORDS | SCORE_WORDS).isdisjoint(words(name)) or (
             len(table.columns) == 2 and (distinct < len(texts) or not has_id_name)
         )
-        is_numeric = sum(bool(number_readings(text)) for text in texts) > 0.8 * len(texts)
-        name_length = len(name.split())
-        is_short = name_length <= 2 and name_length < min(map(_count_words, texts))
-        is_unlike_rows = is_short and not name.endswith((".", "!", "?"))
+        is_numeric = _are_numbers(texts)
         profiles.append(
             Profile(
                 name,
@@ -124,11 +119,56 @@ def profile_columns(table: Table) -> list[Profile]:
                 is_constant=distinct == 1 and len(rows) < _SAMPLE_ROWS,  # A longer file may be sorted by class.
                 is_binary=set(map(label_key, texts)) <= BITS.keys(),
                 is_time=not is_numeric and all(map(_is_time, texts)),
-                has_name=is_unlike_rows or (name_length == 1 and not TEXT_WORDS.isdisjoint(words(name))),
-                repeats_name=bool(number_readings(name)) if is_numeric else fold(name) in map(fold, texts),
             )
         )
     return profiles
+
+
+def first_cells(table: Table, column: str) -> list[str]:
+    cells = (cell_text(row.cells.get(column)).strip()[:200] for row in islice(table.read(), _FIRST_ROWS))
+    return list(filter(None, cells))
+
+
+def check_header(table: Table, named: Sequence[str], known: Sequence[str] = ()) -> None:
+    """Refuse a file whose first example would be lost as its header, and point out one that might be.
+
+    Args:
+        named: The columns that flags name.
+        known: The text columns of the model that is to read the file, if it is trained already.
+    """
+    if not table.has_header_row:
+        return
+    below = {name: first_cells(table, name) for name in table.columns}
+    text = max(below, key=lambda name: fmean(map(_count_words, below[name] or [""])))
+    named, known = list(map(fold, named)), list(map(fold, known))
+    is_lone_column = len(below) == 1 and bool(known)  # a list of texts, where nothing else tells a name from a text
+    is_name = fold(text) in known or _is_text_name(text) or (text.isdecimal() and not is_lone_column)
+    if fold(text) in named or (is_name and not (is_lone_column and table.title)):
+        return
+    like_data = [name for name, cells in below.items() if _is_like(name, cells)]
+    unlike_data = {fold(name) for name in below if name not in like_data}
+    is_short = len(text.split()) <= 2 and not text.endswith((".", "!", "?"))
+    if not is_lone_column and unlike_data & {*named, *known, *(USUAL_NAMES if is_short else ())}:
+        return
+    is_vouched_for = is_short and any(fold(name) in named and not number_readings(name) for name in like_data)
+    if is_lone_column or (len(below) > 1 and like_data and not is_vouched_for):
+        raise UsageError(
+            f"{table.path} seems to have no header: its first row, with {table.title or excerpt(text)}, is like the "
+            "others. Add --no-header. If it has a header, name the text's column with --text-column."
+        )
+    if like_data or not is_short:
+        table.header_doubt = f"If the row with {excerpt(text)} is data, and not the header, add --no-header."
+
+
+def _is_like(name: str, cells: list[str]) -> bool:
+    """Match a header that is one of its column's values, or a number among numbers."""
+    if number_readings(name) and _are_numbers(cells):
+        return True
+    return label_key(name) in map(label_key, cells)
+
+
+def _are_numbers(texts: list[str]) -> bool:
+    return sum(bool(number_readings(text)) for text in texts) > 0.8 * len(texts)
 
 
 def _is_time(text: str) -> bool:

@@ -4,12 +4,12 @@ import logging
 from typing import Any
 
 from gptcli.data.own import column_roles, label_sets
-from gptcli.data.own.column_roles import LABEL_WORDS, SCORE_WORDS, Profile, ambiguity, is_text_name, words
+from gptcli.data.own.column_roles import LABEL_WORDS, SCORE_WORDS, Profile, ambiguity, words
 from gptcli.data.tasks.answers import STYLE_NAMES, infer_answer_style
 from gptcli.data.tasks.examples import FileFlags, Format, Layout, text_counts
-from gptcli.data.tasks.labels import MAX_CLASSES, count_labels, find_missing, label_key
+from gptcli.data.tasks.labels import MAX_CLASSES, count_labels, find_missing
 from gptcli.errors import UsageError
-from gptcli.tables import Table, fold
+from gptcli.tables import Table
 from gptcli.tables.cells import excerpt, number_readings
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _FEW_NUMBERS = 20
 def infer_layout(table: Table, flags: FileFlags) -> Layout:
     """Complete what the flags leave open, from the table's column names and contents."""
     profiles = column_roles.profile_columns(table)
-    _check_has_header(table, profiles, flags)
+    column_roles.check_header(table, [*flags.text_columns, *flags.label_column])
     format, regression = flags.format, flags.regression
     texts = [table.column(name, "--text-column") for name in flags.text_columns]
     choices = [table.column(name, "--choice-column") for name in flags.choice_columns]
@@ -54,7 +54,6 @@ def infer_layout(table: Table, flags: FileFlags) -> Layout:
 
     counts = count_labels(table, label)
     regression = regression or _is_regression(table, label, counts, format)
-    _check_label_is_no_class(table, texts, label, counts, regression, is_named=bool(flags.label_column))
     _check_labels(table, label, counts, regression)
     format = format or _infer_format(table, texts, regression)
     return Layout(format=format, labels=[] if regression else list(counts), regression=regression, **known)
@@ -133,36 +132,6 @@ def _is_regression(table: Table, label: str, counts: dict[str, int], format: For
         f'whether the many whole numbers of "{label}" are amounts or classes',
         "For amounts, add --regression. For classes, give --format, such as --format classification.",
     )
-
-
-def _check_has_header(table: Table, profiles: list[Profile], flags: FileFlags) -> None:
-    """Refuse a file whose first example would be lost as its header. Naming the text's column vouches for that row."""
-    text = max(profiles, key=lambda column: column.mean_words, default=None)
-    if not (table.has_header_row and text) or text.has_name or len(text.name.split()) < 2:
-        return
-    if fold(text.name) in map(fold, flags.text_columns):
-        return
-    if len(profiles) > 1 and any(column.repeats_name for column in profiles):
-        raise UsageError(
-            f"{table.path} seems to have no header: its first row is like the others. Add --no-header, which names the "
-            f"columns 1 to {len(table.columns)}. If that row is the header, name the text's column with --text-column."
-        )
-    table.note(f"{table.path}: took the row with {excerpt(text.name)} as the header. If it is data, add --no-header.")
-
-
-def _check_label_is_no_class(
-    table: Table, texts: list[str], label: str, counts: dict[str, int], regression: bool, *, is_named: bool
-) -> None:
-    is_a_label = bool(number_readings(label)) if regression else label_key(label) in map(label_key, counts)
-    has_real_name = any(name.isdecimal() or is_text_name(name) for name in texts)
-    if not (table.has_header_row and is_a_label) or has_real_name:
-        return
-    if not is_named:
-        raise UsageError(
-            f"{table.path} seems to have no header: its first row has the label {excerpt(label)}. "
-            "Add --no-header. If that row is the header, name the column with --label-column."
-        )
-    table.note(f"{table.path}: took the row with {excerpt(label)} as the header. If it is data, add --no-header.")
 
 
 def _check_labels(table: Table, label: str, counts: dict[str, int], regression: bool) -> None:

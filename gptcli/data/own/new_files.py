@@ -2,23 +2,21 @@
 
 import logging
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from gptcli.data.own import column_roles
 from gptcli.data.own.column_roles import with_nested_answers
 from gptcli.data.tasks.examples import FileFlags, Layout, text_counts
-from gptcli.data.tasks.labels import clean_text, count_labels, label_key
+from gptcli.data.tasks.labels import count_labels, label_key
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.rows import layout_of
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables import Rows, Table, fold, open_table
-from gptcli.tables.cells import excerpt, number_readings
+from gptcli.tables.cells import excerpt
 from gptcli.tables.text import detect_encoding
 
 log = logging.getLogger(__name__)
-_SAMPLE_ROWS = 100
 _WHOLE_LINES = "If each line is one text, add --no-header --separator tab."
 
 
@@ -52,6 +50,7 @@ def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, La
         source = max(matching or task.sources, key=lambda source: table.has_column(source.columns.label))
         layout = layout_of(task, source)
         texts = layout.text_columns if matching else []
+    column_roles.check_header(table, flags.text_columns, layout.text_columns)
     changes: dict[str, object] = {}
     if flags.label_column:
         changes["label_column"] = table.column(flags.label_column[-1], "--label-column")
@@ -62,7 +61,6 @@ def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, La
     texts = [table.column(name, "--text-column") for name in flags.text_columns] or texts or _find_texts(table, layout)
     if not flags.text_columns:
         _check_texts_are_in_place(table, layout, texts)
-    _check_first_row_is_header(table, texts, is_named=bool(flags.text_columns))
     if len(texts) not in text_counts(layout.format) and layout.format != "classification":
         raise UsageError(f"This model reads {len(layout.text_columns)} text(s). Give --text-column once for each.")
     return table, with_answers_of(table, layout.model_copy(update={"text_columns": texts}))
@@ -112,36 +110,8 @@ def _find_texts(table: Table, layout: Layout) -> list[str]:
             f"Name one of them with --text-column. {_WHOLE_LINES * _may_be_lines(table)}".strip()
         )
     name = free[0].name
-    has_other_names = any(not number_readings(other) for other in table.columns if other != name)
-    if table.has_header_row and not (column_roles.is_text_name(name) or has_other_names):
-        raise UsageError(
-            f"{table.path} begins with {excerpt(name)}. If that is a text, add --no-header. "
-            "If it is the column's name, give it with --text-column."
-        )
     log.info(f'Reading the text from "{name}", as there is no column "{layout.text_columns[0]}".')
     return [name]
-
-
-def _check_first_row_is_header(table: Table, texts: list[str], *, is_named: bool) -> None:
-    """Refuse a file in which a cell only happens to spell the name of the text's column."""
-    if not table.has_header_row:
-        return
-    if table.title and len(table.columns) == 1 and not is_named:
-        raise UsageError(
-            f'{table.path} has {table.title} above "{texts[0]}". If both are texts, add --no-header. '
-            "If one is the column's name, give it with --text-column."
-        )
-    for name in texts:
-        cells = _first_cells(table, name)
-        if name.isdecimal():  # a position, given without --no-header
-            repeats = sum(map(str.isdecimal, cells))
-        else:
-            repeats = 0 if is_named else list(map(fold, cells)).count(fold(name))
-        if len(table.columns) > 1 and repeats > max(1, len(cells) / 4):
-            raise UsageError(
-                f'{table.path} seems to have no header: "{name}" is like the cells below it. '
-                "Add --no-header, or name the text's column with --text-column."
-            )
 
 
 def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) -> None:
@@ -153,7 +123,7 @@ def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) ->
     if label not in table.columns or layout.multi_label or layout.choice_columns:
         return
     known = set(map(label_key, layout.labels))
-    cells = _first_cells(table, label)
+    cells = column_roles.first_cells(table, label)
     # A mark or a number may fill the place of a label, but a number that begins a line may belong to the text.
     strange = [cell for cell in cells if label_key(cell) not in known]
     strange = [cell for cell in strange if (table.has_guessed_labels and known) or any(map(str.isalpha, cell))]
@@ -162,11 +132,6 @@ def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) ->
             f"{table.path} has {excerpt(strange[0])} in the place of a label. {table.list_columns()}\n"
             f"Name the text's column with --text-column. {_WHOLE_LINES * _may_be_lines(table)}".strip()
         )
-
-
-def _first_cells(table: Table, column: str) -> list[str]:
-    cells = (clean_text(row.cells.get(column)) for row in islice(table.read(), _SAMPLE_ROWS))
-    return list(filter(None, cells))
 
 
 def _may_be_lines(table: Table) -> bool:
