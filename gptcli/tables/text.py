@@ -8,7 +8,8 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,18 +19,10 @@ from gptcli.errors import UsageError
 from gptcli.system.files import refuse_lfs_pointer
 
 TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
-_HEAD_BYTES = 65_536
+_SAMPLE_BYTES = 65_536
 # Unicode, and the code pages that Windows saves in. Among all that chardet knows, a lone ’ passes for MacRoman.
 _CANDIDATES = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CANDIDATES += ["cp874", "cp932", "cp949", "gb18030", "big5hkscs", *(f"cp{page}" for page in range(1250, 1257))]
-
-
-def _read_as_windows_1252(error: Any) -> tuple[str, int]:
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error("gptcli-windows-1252", _read_as_windows_1252)
 
 
 def unpacked_name(path: Path) -> Path:
@@ -42,16 +35,33 @@ def content_suffix(path: Path) -> str:
 
 
 def detect_encoding(path: Path) -> str | None:
-    """Judge a file's encoding from its head. None means that it is not text."""
+    """Judge a file's encoding from its lines that are not ASCII, wherever they are. None means that it is not text."""
+    is_large = path.is_file() and path.stat().st_size > 16 * _SAMPLE_BYTES
+    sample = _kept_sample(path.resolve(), path.stat().st_ctime_ns) if is_large else _sample(path)
+    found = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
+    # For one stray byte, chardet gives up UTF-8 and garbles every other letter. As UTF-8, that byte is an error.
+    replaced = sample.decode("utf-8", "replace")
+    is_damaged_utf8 = b"\0" not in sample and 0 < 2 * replaced.count("\ufffd") < len(re.findall("[^\0-\x7f]", replaced))
+    return "utf-8" if is_damaged_utf8 or found in ("ascii", "utf-8-sig") else found
+
+
+def _sample(path: Path) -> bytes:
+    sample = b""
     with _open_bytes(path) as file:
-        head = file.read(_HEAD_BYTES)
-    # chardet would take one stray byte in a UTF-8 file as proof of a code page, or a few control codes as binary.
-    valid = head.decode("utf-8", "ignore")
-    stray_bytes, beyond_ascii = len(head) - len(valid.encode()), len(valid) - len(valid.encode("ascii", "ignore"))
-    if stray_bytes < max(beyond_ascii, 1) and b"\0" not in head:
-        return "utf-8"
-    found = chardet.detect(head, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
-    return "utf-8" if found in ("ascii", "utf-8-sig") else found
+        if b"\0" in (block := file.read(_SAMPLE_BYTES)):  # UTF-16 and binary files have no lines of bytes
+            return block
+        while block and len(sample) < _SAMPLE_BYTES:
+            block += file.readline(_SAMPLE_BYTES)
+            if not block.isascii():
+                sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+            block = file.read(_SAMPLE_BYTES)
+    return sample
+
+
+@lru_cache(maxsize=16)
+def _kept_sample(path: Path, changed_at: int) -> bytes:
+    """A table is opened many times, and one that is all ASCII is read to its end for the sample."""
+    return _sample(path)
 
 
 @contextmanager
@@ -60,14 +70,20 @@ def open_text(path: Path, encoding: str | None = None, *, newline: str | None = 
     name = encoding or detect_encoding(path)
     if name is None:
         raise UsageError(f"{path} is a binary file, not text. Save it as UTF-8 text, or name its --encoding.")
-    is_utf8 = codecs.lookup(name).name == "utf-8"
-    # Only the head was judged. Further on, a byte that is not UTF-8 is nearly always from Windows-1252.
-    errors = "gptcli-windows-1252" if name in ("utf-8", "cp1252") and not encoding else "strict"
     try:
         with _open_bytes(path) as file:
-            yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8 else name, errors, newline)
+            yield io.TextIOWrapper(file, "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name, newline=newline)
     except UnicodeError as error:
-        raise UsageError(f"{path} is damaged {name}, or in another encoding. Name that with --encoding.") from error
+        place = f"{path}, line {_first_undecodable_line(path, name)}"
+        raise UsageError(f"{place}: this is not {name} text. Correct it, or name the file's --encoding.") from error
+
+
+def _first_undecodable_line(path: Path, encoding: str) -> int:
+    number = 1
+    with _open_bytes(path) as file, suppress(UnicodeError):
+        for text in codecs.iterdecode(file, encoding):
+            number += text.count("\n")
+    return number
 
 
 @contextmanager
@@ -91,7 +107,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 def _open_zstd(file: Any) -> Any:
     import pyarrow
 
-    return pyarrow.CompressedInputStream(file, "zstd")
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
 
 
 # How each kind of compressed file begins, and what opens it.

@@ -38,9 +38,21 @@ def test_a_stray_nul_is_text(tmp_path):
     assert read(tmp_path / "a.txt", f"{TEXT}\0".encode()) == f"{TEXT}\0"
 
 
-def test_a_late_windows_byte_garbles_nothing(tmp_path):
-    start = TEXT * 50_000
-    assert read(tmp_path / "a.txt", start.encode() + b"na\xefve " + TEXT.encode()) == start + "naïve " + TEXT
+@pytest.mark.parametrize("repeats", [2, 50_000])
+def test_a_stray_byte_in_utf8_is_an_error_with_its_line_and_garbles_nothing(tmp_path, repeats):
+    with pytest.raises(UsageError, match=f"line {2 * repeats + 1}: this is not utf-8 .*--encoding"):
+        read(tmp_path / "a.txt", (TEXT * repeats).encode() + b"na\xefve " + TEXT.encode())
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("naïve", "cp1252"), ("привет", "utf-8")])
+def test_letters_that_first_show_late_decide_the_encoding(tmp_path, word, encoding, pack):
+    text = "nothing but plain letters\n" * 50_000 + f"and then {word}\n"
+    assert read(tmp_path / "a.txt", pack(text.encode(encoding))) == text
+
+
+def test_a_log_with_colour_codes_is_text(tmp_path):
+    assert read(tmp_path / "a.txt", b"\x1b[1mbold\x1b[0m\n") == "\x1b[1mbold\x1b[0m\n"
 
 
 def test_windows_text_that_is_partly_valid_utf8(tmp_path):
@@ -53,7 +65,10 @@ def test_chinese_utf16_without_a_mark(tmp_path):
     assert read(tmp_path / "a.txt", text.encode("utf-16-le")) == text
 
 
-@pytest.mark.parametrize("content", [random.Random(0).randbytes(5_000), b"\0" * 100, b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n"])
+@pytest.mark.parametrize(
+    "content",
+    [random.Random(0).randbytes(5_000), b"\0" * 100, b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\nstream\nx\x9c\x03\0\0\0\0\x01"],
+)
 def test_a_binary_file_is_refused(tmp_path, content):
     with pytest.raises(UsageError, match=r"a\.txt is a binary file"):
         read(tmp_path / "a.txt", content)
@@ -82,7 +97,7 @@ def test_a_named_encoding_is_obeyed_and_never_papered_over(tmp_path):
 def test_damage_names_the_file_wherever_it_is_met(tmp_path, repeats):
     with pytest.raises(UsageError, match=r"a\.gz is a damaged gzip"):
         read(tmp_path / "a.gz", gzip.compress(TEXT.encode() * repeats)[:-12])
-    with pytest.raises(UsageError, match=r"a\.txt is damaged utf-16"):
+    with pytest.raises(UsageError, match=r"a\.txt, line \d+: this is not utf-16"):
         read(tmp_path / "a.txt", (TEXT * repeats).encode("utf-16")[:-1])
 
 
