@@ -3,7 +3,8 @@
 from gptcli.errors import RunError, UsageError
 from gptcli.jobs.check import check
 from gptcli.jobs.compare import compare
-from gptcli.jobs.evaluate import evaluate, evaluate_text, evaluate_zero_shot
+from gptcli.jobs.evaluate import evaluate
+from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot
 from gptcli.jobs.export import export
 from gptcli.jobs.finetune import finetune
 from gptcli.jobs.generate import generate

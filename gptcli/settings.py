@@ -19,6 +19,16 @@ LORA_FINETUNE_LR = 5e-4
 MOST_LAYERS, MOST_WIDTH, MOST_TOKENS, MOST_STEPS = 1_000, 2**16, 2**21, 10**8 - 1
 Backbone = Literal["transformer", "lstm", "stock"]
 LongText = Literal["head", "tail", "both"]
+Activation = Literal["gelu", "relu", "silu", "squared-relu"]
+Positions = Literal["learned", "rotary", "none"]
+Pooling = Literal["last", "mean"]
+# What only the paper's Transformer can vary. Each setting is followed by its name in a model's config.
+ARCHITECTURE = {
+    "activation": "activation",
+    "positions": "positions",
+    "ffn_width": "n_inner",
+    "tie_embeddings": "tie_embeddings",
+}
 PAPER_MODEL, GPT2_MODEL = "openai-community/openai-gpt", "openai-community/gpt2"
 PRETRAIN_OUT = Path("runs/pretrain")
 
@@ -111,6 +121,10 @@ class PretrainSettings(Reading, Training):
     context: int = Field(512, ge=8, le=MOST_TOKENS, description="Tokens in one training sequence.")
     vocab_size: int = Field(40478, ge=257, le=MOST_TOKENS, description="Size of the tokenizer to learn.")
     norm: Literal["post", "pre"] = Field("post", description="post is the paper's block, pre is GPT-2's.")
+    activation: Activation = Field("gelu", description="In the feed-forward layer: gelu, relu, silu or squared-relu.")
+    positions: Positions = Field("learned", description="learned embeddings, rotary queries and keys, or none.")
+    ffn_width: int | None = Field(None, ge=1, le=8 * MOST_WIDTH, description="Of the feed-forward. Unset: 4 × width.")
+    tie_embeddings: bool = Field(True, description="false: the output layer has weights of its own.")
     backbone: Backbone = Field("transformer", description="lstm is the paper's ablation. A new stock one is nanochat.")
     embedding_lr: float | None = Field(None, gt=0, description="Peak rate of the token embeddings. Unset: lr.")
     lstm_units: int | None = Field(None, ge=1, le=MOST_WIDTH, description="Unset: 2,048 at width 768, or pro rata.")
@@ -124,10 +138,22 @@ class PretrainSettings(Reading, Training):
     end_of_document: str | None = Field(None, min_length=1, description="A line that holds only this ends a document.")
     text_column: str | None = Field(None, description="The field of a JSON Lines, Parquet or Hub corpus to read.")
 
+    @field_validator("positions", mode="before")
+    @classmethod
+    def _none_is_a_kind(cls, positions: Any) -> Any:
+        return "none" if positions is None else positions  # which is how --set reads that word
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.backbone == "transformer" and self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.positions == "rotary" and self.width % (2 * self.heads):
+            raise ValueError(f"rotary positions need a width ({self.width}) that is a multiple of twice the heads")
+        changed = self.model_dump(include=set(ARCHITECTURE), exclude_defaults=True)
+        if changed and self.backbone != "transformer":
+            raise ValueError(
+                f"{next(iter(changed))} is a setting of the backbone transformer, and not of {self.backbone}"
+            )
         return self
 
 
@@ -143,6 +169,8 @@ class FinetuneSettings(Training):
     class_weight: Literal["balanced"] | None = Field(None, description="balanced: each class counts alike in the loss.")
     max_examples: int | None = Field(None, ge=1, description="Cap every split, with a sample that ignores the seed.")
     transfer_layers: int | None = Field(None, ge=0, description="Keep the embeddings and this many layers only.")
+    freeze_layers: int | None = Field(None, ge=0, description="Leave the embeddings and this many layers untrained.")
+    pooling: Pooling = Field("last", description="What the head reads: the last token, or the mean of all.")
     pretrained: bool = Field(True, description="false: take the model's shape and tokenizer, and none of its weights.")
     lora: int | None = Field(None, ge=1, le=1024, description="Train only LoRA matrices of this rank, and the head.")
     max_train_examples: int | None = Field(None, ge=1, description="Cap the training split alone.")

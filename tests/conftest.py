@@ -33,6 +33,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def _without_drawing_losses(monkeypatch):
     """Drawing takes longer than a tiny run. The shared runs below, which are made first, do draw theirs."""
     monkeypatch.setattr("gptcli.training.run.draw_losses", lambda entries, title, path: path.touch())
+    monkeypatch.setattr("gptcli.jobs.finetune.draw_precision_recall", lambda *given: given[-1].touch())
 
 
 @pytest.fixture(scope="session")

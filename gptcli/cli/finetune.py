@@ -49,7 +49,7 @@ def run(flags: o.Flags) -> Output:
     report: list[Any] = [f"\nFine-tuned {result.model} on {size} examples in {result.steps:,} updates{speed}."]
     if result.parameters and result.trainable_parameters and result.trainable_parameters < result.parameters:
         share = result.trainable_parameters / result.parameters
-        report += [f"LoRA trained {result.trainable_parameters:,} parameters, {share:.1%} of all."]
+        report += [f"It trained {result.trainable_parameters:,} parameters, {share:.1%} of all."]
     for score in (result, *result.other_splits):
         report += score_report(score)
     if result.best_epoch:
@@ -60,4 +60,5 @@ def run(flags: o.Flags) -> Output:
         onward = ["predict", result.out, "FILE", "--out", "predictions.csv"]
         if result.classes:
             onward.append("--probabilities")
-    return Output(result, [*report, f"\nSaved in {result.out}.", next_step("gptcli", *onward)])
+    picture = ", with precision-recall.png" if result.auc is not None else ""
+    return Output(result, [*report, f"\nSaved in {result.out}{picture}.", next_step("gptcli", *onward)])

@@ -24,7 +24,6 @@ from gptcli.scoring import confidence
 from gptcli.scoring.bag_of_words import BagOfWords
 from gptcli.scoring.predictions import Answer, Predictions
 from gptcli.scoring.scores import score_predictions
-from gptcli.settings import FinetuneSettings
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
 from gptcli.tables import Rows
@@ -166,7 +165,7 @@ def _with_bag_of_words(score: Score, stored: StoredModel, split: Split) -> Score
     assert stored.run is not None
     with suppress(UsageError), progress.quietly():
         train = find_data(stored.run, stored.name, stored.task, None).split(
-            "train", FinetuneSettings(**stored.run.settings).train_cap
+            "train", stored.run.finetune_settings().train_cap
         )
         if train.fingerprint == stored.run.fingerprints["training data"]:
             return BagOfWords(stored.task, train.examples).beside(score, split)
@@ -209,7 +208,7 @@ def find_data(
     if not inputs.train or not all(Path(file).exists() for file in (inputs.train, inputs.dev) if file):
         raise UsageError(f"The files that {name} was trained with have moved. Name a labelled file with --file.")
     found = read_task_again(Path(inputs.train), Path(inputs.dev) if inputs.dev else None, task.layout)
-    trained_on = found.split("train", FinetuneSettings(**run.settings).train_cap).fingerprint
+    trained_on = found.split("train", run.finetune_settings().train_cap).fingerprint
     if not inputs.dev and trained_on != run.fingerprints["training data"]:
         raise UsageError(f"{inputs.train} has changed, so its held-out rows are no longer known. Use --file.")
     return found

@@ -20,17 +20,19 @@ from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.jobs.advice import advise_on_classes, advise_on_inputs
+from gptcli.jobs.arguments import folders_beside
 from gptcli.metrics import METRICS
 from gptcli.model import GptcliConfig
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights.lora import add_lora
-from gptcli.model.weights.transfer import start_task_model
+from gptcli.model.weights.transfer import freeze_layers, start_task_model
 from gptcli.records import validate
 from gptcli.results import FinetuneResult
-from gptcli.runs.models import KEPT_START, StoredModel, find_start
+from gptcli.runs.models import StoredModel, find_start, tokenizer_for_run
 from gptcli.runs.record import Identity, RunInputs, read_run
 from gptcli.runs.saving import special_token_ids
 from gptcli.scoring.bag_of_words import BagOfWords
+from gptcli.scoring.confidence import draw_precision_recall, is_yes_or_no, with_confidence
 from gptcli.scoring.predictions import Predictions, Predictor, write_predictions
 from gptcli.scoring.scores import metrics_of, score_predictions
 from gptcli.settings import (
@@ -113,7 +115,7 @@ def finetune(
 
     # The data comes before the model, whose download is the slower step.
     if recipe:
-        task_data = hardware.on_main(lambda: _recipe_data(recipe, Path(str(task)), data, checked))
+        task_data = hardware.on_main(lambda: _recipe_data(recipe, data, folders_beside(task), checked))
     else:
         task_data = hardware.on_main(lambda: read_task(train, dev, flags, _earlier_layout(folder, overwrite)))
     plan_from = partial(plan_finetuning, task_data, overrides=settings)
@@ -123,8 +125,8 @@ def finetune(
     return run_finetuning(plan_from(start), folder, overwrite)
 
 
-def _recipe_data(recipe: Task, path: Path, data: str | Path | None, settings: FinetuneSettings) -> TaskData:
-    found = TaskData.locate(recipe, data, [path.parent] if path.is_file() else [])
+def _recipe_data(recipe: Task, data: str | Path | None, beside: list[Path], settings: FinetuneSettings) -> TaskData:
+    found = TaskData.locate(recipe, data, beside)
     splits_for(found, settings)
     return found
 
@@ -145,7 +147,7 @@ def run_finetuning(plan: FinetunePlan, out: Path, overwrite: bool = False) -> Fi
 def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
     """Data, model, train, score, save."""
     task, settings, train, start = plan.task, plan.settings, plan.train, plan.start
-    tokenizer = start.tokenizer.with_task_tokens()
+    tokenizer = tokenizer_for_run(start.tokenizer, run.folder).with_task_tokens()
     inputs = Inputs(train.examples, task.format, tokenizer, settings.max_length, settings.long_text, cache=True)
     labels = torch.tensor([example.label for example in train.examples])
     advise_on_inputs(task, inputs, train, settings, start.config.n_positions)
@@ -155,7 +157,7 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
     batches = TaskBatches(inputs, labels, settings.batch_size, settings.seed, settings.lm_coef, shares)
     predictor = Predictor(model, tokenizer, settings.max_length, plan.hardware, settings.long_text)
 
-    origin = RunInputs(**plan.origin, model=start.name, model_step=start.unfinished.step if start.unfinished else None)
+    origin = RunInputs(**plan.origin, **start.as_input())
     for step in run.train(model, tokenizer, batches, inputs=origin, task=task):
         ends_an_epoch = step.number % batches.steps_per_epoch == 0 or step.number == run.steps
         if settings.keep_best and ends_an_epoch:
@@ -166,9 +168,13 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
                 run.recovery.keep_if_best(METRICS[metric].sign * value)
 
     predictions = [predictor(split.examples, f"Scoring {split.name}") for split in plan.scored]
-    scores = [score_predictions(task, s, p.values, p.truncated) for s, p in zip(plan.scored, predictions, strict=True)]
-    if task.layout:
-        scores = list(map(BagOfWords(task, train.examples).beside, scores, plan.scored))
+    bag_of_words = BagOfWords(task, train.examples) if task.layout else None
+    scores = []
+    for split, predicted in zip(plan.scored, predictions, strict=True):
+        score = with_confidence(
+            score_predictions(task, split, predicted.values, predicted.truncated), task, split, predicted
+        )
+        scores.append(bag_of_words.beside(score, split) if bag_of_words else score)
     advise_on_classes(scores[0], train, settings)
     result = FinetuneResult(
         **dict(scores[0]) | {"chosen_on_dev": run.state.best_step is not None},
@@ -186,18 +192,22 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
         best_epoch=run.state.best_step and math.ceil(run.state.best_step / batches.steps_per_epoch),
         other_splits=scores[1:],
     )
-    return run.finish(result, partial(_write_scores, plan.scored, predictions))
+    return run.finish(result, partial(_write_scores, plan, predictions))
 
 
-def _write_scores(splits: list[Split], predictions: list[Predictions], folder: Path) -> None:
-    for split, predicted in zip(splits, predictions, strict=True):
+def _write_scores(plan: FinetunePlan, predictions: list[Predictions], folder: Path) -> None:
+    for split, predicted in zip(plan.scored, predictions, strict=True):
         write_predictions(split, predicted, folder / f"scores-{split.name}.jsonl")
+    if plan.task.layout and is_yes_or_no(plan.task):
+        draw_precision_recall(plan.task, plan.scored[0], predictions[0], folder / "precision-recall.png")
 
 
 def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, Any]) -> FinetunePlan:
     settings, execution = finetuning_settings(data.task, start.config, overrides)
     if (layers := settings.transfer_layers or 0) > start.config.n_layer:
         raise UsageError(f"{start.name} has {start.config.n_layer} layers, so --transfer-layers cannot be {layers}.")
+    if (layers := settings.freeze_layers or 0) > start.config.n_layer:
+        raise UsageError(f"{start.name} has {start.config.n_layer} layers, so freeze_layers cannot be {layers}.")
     hardware = Hardware(execution.device, execution.precision)
     train, *scored = hardware.on_main(lambda: splits_for(data, settings))
     return FinetunePlan(settings, execution, hardware, start, data.task, data.origin, train, scored)
@@ -216,6 +226,8 @@ def finetuning_settings(
     plain: dict[str, Any] = {"max_length": min(settings.max_length, config.n_positions)}
     if settings.transfer_layers == config.n_layer:
         plain["transfer_layers"] = None
+    if settings.freeze_layers == 0:
+        plain["freeze_layers"] = None
     return settings.model_copy(update=plain), execution
 
 
@@ -245,6 +257,8 @@ def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
         "dropout": settings.dropout,
         "head_dropout": settings.head_dropout,
         "kernels": settings.kernels,
+        "pooling": settings.pooling,
+        "prompt": None,
         "id2label": dict(enumerate(task.labels or ["score"])),
         "label2id": {label: number for number, label in enumerate(task.labels or ["score"])},
     }
@@ -258,15 +272,16 @@ def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
         changes["class_weights"] = _balancing_weights(task, plan.train)
     config = start.config_with(**changes | ({} if settings.pretrained else {"pretraining_tokens": 0}))
     torch.manual_seed(settings.seed)
-    if not settings.pretrained:
-        return task_model_class(config)(config)
-    new_tokens = range(start.tokenizer.size, tokenizer.size)
-    model = start_task_model(config, start.weights(), new_tokens, settings.transfer_layers, start.name)
+    if settings.pretrained:
+        new_tokens = range(start.tokenizer.size, tokenizer.size)
+        model = start_task_model(config, start.weights(), new_tokens, settings.transfer_layers, start.name)
+    else:
+        model = task_model_class(config)(config)
     if settings.lora:
-        add_lora(model, settings.lora, tokenizer.task_ids)
-        base = str(start.folder.resolve()) if Path(start.name).is_dir() else start.name
-        base = KEPT_START if start.unfinished else base
-        model.config.update({"lora_rank": settings.lora, "base_model": base, "base_fingerprint": start.fingerprint})
+        add_lora(model, settings.lora, tokenizer.task_ids, settings.freeze_layers or 0)
+        model.config.update({"lora_rank": settings.lora, **start.as_base()})
+    elif settings.freeze_layers:
+        freeze_layers(model, settings.freeze_layers)
     return model
 
 

@@ -1,5 +1,6 @@
 """Pretrain a language model on a corpus (paper, section 3.1)."""
 
+import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -17,18 +18,19 @@ from gptcli.data.corpus.sources import Corpus, find_corpus
 from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
 from gptcli.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptcli.errors import RunError, UsageError
-from gptcli.jobs.generate import Sampling, sample
+from gptcli.jobs.held_out import HeldOutText
 from gptcli.jobs.sizing import CHOSEN_KEYS, choose_size, say_what_was_chosen
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.weights.decoder_config import nanochat_config
 from gptcli.records import Preset, as_list, find_recipe, read_recipe
 from gptcli.results import PretrainResult
 from gptcli.runs.configs import count_parameters
-from gptcli.runs.models import StoredModel, find_start, find_tokenizer
+from gptcli.runs.models import StoredModel, find_start, find_tokenizer, tokenizer_for_run
 from gptcli.runs.record import Identity, RunInputs, RunRecord, read_run
 from gptcli.runs.saving import generation_config, special_token_ids
-from gptcli.scoring.likelihood import perplexity, text_loss
-from gptcli.settings import PAPER_FINETUNE_LR, PRETRAIN_OUT, PretrainSettings, resolve
+from gptcli.scoring.likelihood import mean_loss, perplexity
+from gptcli.settings import ARCHITECTURE, PAPER_FINETUNE_LR, PRETRAIN_OUT, PretrainSettings, resolve
+from gptcli.system.files import write_text
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import BYTES_TO_TRAIN, require_memory
 from gptcli.training.cost import pretraining_tokens_per_second
@@ -38,6 +40,7 @@ from gptcli.training.schedule import peak_rate
 log = logging.getLogger(__name__)
 
 _CONFIG_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "norm": "norm", "backbone": "backbone"}
+_CONFIG_KEYS |= ARCHITECTURE
 _NEAR_UNIGRAM = 0.25  # nats
 _VALIDATIONS = 10
 
@@ -101,17 +104,19 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     """Data, model, train, score, save."""
     settings, hardware, start = plan.settings, plan.hardware, plan.start
     tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
+    tokenizer = tokenizer_for_run(tokenizer, run.folder)
     hardware.on_main(lambda: len(tokenise(plan.corpus, tokenizer).ids))
     tokens = tokenise(plan.corpus, tokenizer)  # the others find it cached, unless their node has a disk of its own
     ids = tokens.ids[: settings.max_tokens]
-    batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed)
+    opening = tokenizer.text_opening
+    batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed, opening)
     log.info(f"Corpus: {len(ids):,} tokens, of which {sum(map(len, batches.held_out())):,} are held out.")
 
     model = _starting_model(plan, tokenizer)
-    held_out = HeldOutText(model, tokenizer, batches, hardware)
+    held_out = HeldOutText(hardware.place(model), tokenizer, batches, hardware)
+    start_val_loss = mean_loss(held_out.losses())[0] if start else None
 
-    model_step = start.unfinished.step if start and start.unfinished else None
-    inputs = RunInputs(corpus=plan.sources, model=start.name if start else None, model_step=model_step)
+    inputs = RunInputs(corpus=plan.sources, **(start.as_input() if start else {"model": None}))
     for step in run.train(model, tokenizer, batches, inputs=inputs):
         if step.is_time_to_show:
             run.shown_scores += held_out.show(step.number)
@@ -126,10 +131,12 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
             if step.number == 4 * interval and step.number < run.steps:
                 _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} updates the")
 
-    val_loss, val_tokens = held_out.loss()
+    losses = held_out.losses()
+    val_loss, val_tokens = mean_loss(losses)
     if not math.isfinite(val_loss):
         raise RunError(f"The held-out loss is not finite after step {run.steps}, so nothing was saved. Lower --lr.")
     _warn_if_stuck(val_loss, tokens.unigram_loss, run, "The")
+    rows = held_out.in_bits_and_bytes(losses)
     result = PretrainResult(
         out=str(run.folder.path),
         steps=run.steps,
@@ -140,13 +147,16 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         val_loss=val_loss,
         val_perplexity=perplexity(val_loss),
         val_tokens=val_tokens,
+        start_val_loss=start_val_loss,
+        bits_per_byte=sum(row["bits"] for row in rows) / max(sum(row["bytes"] for row in rows), 1),
         unigram_loss=tokens.unigram_loss,
         skipped_updates=run.state.skipped_updates,
         sample=held_out.continuation(60).strip(),
     )
 
     model.config.pretraining_tokens = _tokens_in_all(start, run.state.tokens)
-    return run.finish(result, lambda folder: None)
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    return run.finish(result, lambda folder: write_text(folder / "scores-held-out.jsonl", lines))
 
 
 def plan_pretraining(
@@ -160,9 +170,10 @@ def plan_pretraining(
     model = start and start.name
     inherited = {} if start is None else _settings_of(start, recipe, keep_rate=preset is not None)
     settings, execution = resolve(PretrainSettings, recipe, inherited, overrides)
-    for key in ("layers", "width", "heads", "norm", "backbone", "vocab_size") if start else ():
-        if getattr(settings, key) != inherited[key]:
-            raise UsageError(f"{model} has {key}={inherited[key]}, which continued pretraining cannot change.")
+    for key, name in (_CONFIG_KEYS | {"vocab_size": "vocab_size"}).items() if start else ():
+        own = getattr(start and start.config, name)
+        if getattr(settings, key) not in (own, None):
+            raise UsageError(f"{model} has {key}={own}, which continued pretraining cannot change.")
     if start and settings.context > start.config.n_positions:
         raise UsageError(
             f"{model} has a context of {start.config.n_positions}, so context cannot be {settings.context}."
@@ -226,7 +237,7 @@ def snapshot_steps(count: int, steps: int) -> list[int]:
 def _settings_of(start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool) -> dict[str, Any]:
     config = start.config
     inherited = {ours: getattr(config, theirs) for ours, theirs in _CONFIG_KEYS.items()}
-    inherited |= {"vocab_size": config.vocab_size, "finetune_lr": config.finetune_lr}
+    inherited |= {"ffn_width": None, "vocab_size": config.vocab_size, "finetune_lr": config.finetune_lr}
     inherited["context"] = min(resolve(PretrainSettings, recipe, {"steps": 1})[0].context, config.n_positions)
     # The default preset's rate is tuned for a small new model, and would wreck a large trained one.
     return inherited if keep_rate else inherited | {"lr": config.finetune_lr or PAPER_FINETUNE_LR}
@@ -272,40 +283,3 @@ def _warn_if_stuck(loss: float, unigram_loss: float, run: Run, opening: str) -> 
             f"{opening} held-out loss is {loss:.2f}, and token frequencies alone give {unigram_loss:.2f} (the unigram "
             f"loss). The run is too short, or it is stuck: then give an --lr below {rate:.3g}, or a longer warmup."
         )
-
-
-@dataclass(frozen=True)
-class HeldOutText:
-    """How a model does on the part of the corpus that it is not trained on."""
-
-    model: GptcliForCausalLM
-    tokenizer: Tokenizer
-    batches: TextBatches
-    hardware: Hardware
-
-    def loss(self) -> tuple[float, int]:
-        context = self.batches.context
-        return text_loss(self.model, self.batches.held_out(), context, context, self.hardware, "Validating")
-
-    def sample_loss(self, hardware: Hardware) -> float:
-        """Score a fixed sample, which costs no more than half an update."""
-        stripes, context = self.batches.held_out(), self.batches.context
-        some = stripes[:: math.ceil(len(stripes) / (1.5 * self.batches.batch_size))]
-        return text_loss(self.model, [stripe[: context + 1] for stripe in some], context, context, hardware)[0]
-
-    def continuation(self, tokens: int) -> str:
-        stripes = self.batches.held_out()
-        prompt = stripes[len(stripes) // 2][:4].tolist()
-        new = sample(self.model, self.tokenizer, prompt, Sampling(max_new_tokens=tokens), self.hardware)
-        return self.tokenizer.decode(prompt + new)
-
-    def show(self, step: int) -> list[dict[str, float]]:
-        """Say how the run is going, and return the point to draw."""
-        points = []
-        self.model.eval()
-        with suppress(RuntimeError, RunError):  # such as weights that diverge, which training then reports
-            loss, text = self.sample_loss(self.hardware.alone()), " ".join(self.continuation(24).split())
-            log.info(f"Step {step:,}: held-out loss {loss:.3f}. Sample: {text}")
-            points.append({"step": step, "val_sample_loss": loss})
-        self.model.train()
-        return points

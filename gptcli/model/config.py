@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from gptcli.errors import UsageError
 from gptcli.records import Record, validate
-from gptcli.settings import MOST_LAYERS, MOST_TOKENS, MOST_WIDTH, Backbone
+from gptcli.settings import MOST_LAYERS, MOST_TOKENS, MOST_WIDTH, Activation, Backbone, Pooling, Positions
 
 MODEL_FORMAT_VERSION = 1
 Width = Annotated[int, Field(ge=1, le=MOST_WIDTH)]
@@ -26,10 +26,11 @@ class GptcliConfig(PreTrainedConfig):
         norm: "post" is the paper's block. "pre" is GPT-2's, which adds a final norm.
         backbone: "transformer", "lstm" for the paper's ablation, or "stock" for any decoder of Transformers.
         stock: That decoder's own config.
-        lora_rank, base_model, base_fingerprint: Of a model that stores only what LoRA trained.
+        lora_rank, base_model, base_commit, base_fingerprint: Of a model that stores only what LoRA trained.
         dropout: The rate on embeddings, attention weights and residual branches.
         kernels: False runs flat batches through the plain formulas of attention and L1.
         task_format: The input format that a fine-tuned head expects.
+        prompt: The words before, between and after the texts, where they take the place of the task tokens.
         target_mean, target_std: A regression head predicts standardised targets; these undo that.
         class_weights: How much an example of each class counts in the loss.
         pretraining_tokens: How many tokens the weights were pretrained on, where that is known.
@@ -53,6 +54,9 @@ class GptcliConfig(PreTrainedConfig):
     n_head: PositiveInt = 12
     n_inner: PositiveInt | None = None
     norm: Literal["post", "pre"] = "post"
+    activation: Activation = "gelu"
+    positions: Positions = "learned"
+    tie_embeddings: bool = True
     backbone: Backbone = "transformer"
     stock: dict[str, Any] | None = None
     lstm_units: Width = 2048
@@ -66,6 +70,8 @@ class GptcliConfig(PreTrainedConfig):
     eos_token_id: int | None = None
     pad_token_id: int | None = None
     task_format: Literal["classification", "entailment", "similarity", "multiple-choice"] | None = None
+    pooling: Pooling = "last"
+    prompt: list[str] | None = None
     target_mean: float = 0.0
     target_std: PositiveFloat = 1.0
     class_weights: list[NonNegativeFloat] | None = None
@@ -73,6 +79,7 @@ class GptcliConfig(PreTrainedConfig):
     finetune_lr: PositiveFloat | None = None
     lora_rank: PositiveInt | None = None
     base_model: str | None = None
+    base_commit: str | None = None
     base_fingerprint: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:

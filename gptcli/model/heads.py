@@ -5,6 +5,7 @@ N all the tokens of a batch. `places`, (B, K, L), says where among those each se
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -35,8 +36,12 @@ class TaskModel(GptcliPreTrainedModel):
         self.post_init()
 
     def pool(self, hidden: Tensor, places: Tensor) -> Tensor:
-        """Map the hidden states, (N, C), to one vector for each sequence, (B, K, C): that of its last token."""
-        return hidden[places.amax(dim=-1)]
+        """Map the hidden states, (N, C), to one vector for each sequence, (B, K, C)."""
+        if self.config.pooling == "last":  # the extract token
+            return hidden[places.amax(dim=-1)]
+        is_token = (places >= 0)[..., None]  # (B, K, L, 1)
+        by_sequence = F.embedding(places.clamp_min(0), hidden)  # (B, K, L, C)
+        return (by_sequence * is_token).sum(dim=2) / is_token.sum(dim=2).clamp_min(1)
 
     def logits(self, vectors: Tensor, is_present: Tensor) -> Tensor:
         """Map the pooled vectors to logits. `is_present`, (B, K), is False where a question has fewer answers."""
@@ -110,10 +115,14 @@ class TaskModel(GptcliPreTrainedModel):
 
     def text_tokens(self, tokens: Tensor, mask: Tensor, extract: Tensor) -> Tensor:
         """Leave only the text to be predicted. No pretrained model expects the three task tokens."""
-        is_start = mask.long().cumsum(dim=1) == 1
-        is_delimiter = tokens == (-1 if self.config.pad_token_id is None else self.config.pad_token_id)  # it also pads
-        is_extract = F.one_hot(extract, tokens.shape[1]).bool()
-        return tokens.masked_fill(is_start | is_delimiter | is_extract | (mask == 0), objectives.NOT_PREDICTED)
+        number = mask.long().cumsum(dim=1)  # 1 for the first token, which nothing predicts
+        left_out = (mask == 0) | (number == 1)
+        if not self.config.prompt:
+            is_start = (number == 2) & _is(tokens.roll(1, dims=1), self.config.bos_token_id)  # after a model's own
+            is_delimiter = _is(tokens, self.config.pad_token_id)  # it also pads
+            is_extract = F.one_hot(extract, tokens.shape[1]).bool()
+            left_out |= is_start | is_delimiter | is_extract
+        return tokens.masked_fill(left_out, objectives.NOT_PREDICTED)
 
     def outputs(self) -> int:
         """Return the number of rows in Wy."""
@@ -139,7 +148,7 @@ class GptcliForSequenceClassification(TaskModel):
         """Without a `problem_type`, the head's size and the labels' type decide, as in Transformers."""
         kind = "multi_label_classification" if labels.is_floating_point() else None
         kind = self.config.problem_type or ("regression" if self.outputs() == 1 else kind)
-        weights = logits.new_tensor(self.config.class_weights) if self.config.class_weights else None
+        weights = _on_device(tuple(self.config.class_weights), logits.device) if self.config.class_weights else None
         return objectives.task_loss(logits, labels, kind, weights) / self.config.target_std**2
 
 
@@ -155,3 +164,13 @@ class GptcliForMultipleChoice(TaskModel):
 
 def task_model_class(config: GptcliConfig) -> type[TaskModel]:
     return GptcliForMultipleChoice if config.task_format == "multiple-choice" else GptcliForSequenceClassification
+
+
+def _is(tokens: Tensor, token: int | None) -> Tensor:
+    return tokens == (-1 if token is None else token)
+
+
+@lru_cache(maxsize=4)
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copying them for each micro-batch would make the host wait for a GPU."""
+    return torch.tensor(values, device=device)

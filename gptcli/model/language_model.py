@@ -55,4 +55,6 @@ class GptcliForCausalLM(GptcliPreTrainedModel, GenerationMixin):
         return self.transformer.output_layer()
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        """The output layer is made from the embedding table when asked for, so it cannot come untied."""
+        """A tied output layer is made from the embedding table when asked for, so it cannot come untied."""
+        if not self.config.tie_embeddings:
+            self.transformer.lm_head = new_embeddings

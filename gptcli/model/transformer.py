@@ -26,6 +26,12 @@ from gptcli.model.fast.batch import FlatBatch
 from gptcli.model.fast.dropout import Dropout, dropout
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values to the mixed values, all (…, H, D)
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+    "squared-relu": lambda x: F.relu(x).square(),
+}
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, rate: float) -> tuple[Tensor, Tensor]:
@@ -60,9 +66,10 @@ class FeedForward(nn.Module):
         inner = config.n_inner or 4 * config.n_embd
         self.c_fc = nn.Linear(config.n_embd, inner)
         self.c_proj = ResidualProjection(inner, config.n_embd)
+        self.activation = config.activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+        return self.c_proj(ACTIVATIONS[self.activation](self.c_fc(x)))
 
 
 class Block(GradientCheckpointingLayer):
@@ -92,15 +99,22 @@ class Transformer(GptcliModel):
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # We
-        self.wpe = nn.Embedding(config.n_positions, config.n_embd)  # Wp
+        if config.positions == "learned":
+            self.wpe = nn.Embedding(config.n_positions, config.n_embd)  # Wp
         self.drop = Dropout(config.dropout)
         self.h = nn.ModuleList([Block(config) for _ in range(config.n_layer)])
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon) if config.norm == "pre" else nn.Identity()
+        if not config.tie_embeddings:
+            self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         self.post_init()
 
     def decode(self, embeddings: Tensor, positions: Tensor, attend: Attend, seen: list[Tensor] | None = None) -> Tensor:
         """Eq. 2, for every kind of batch. `seen` collects the input of each block."""
-        h = self.drop(embeddings + self.wpe(positions))
+        if self.config.positions == "learned":
+            embeddings = embeddings + self.wpe(positions)
+        if self.config.positions == "rotary":
+            attend = partial(attend_rotated, attend, positions)
+        h = self.drop(embeddings)
         for block in self.h:
             if seen is not None:
                 seen.append(h)
@@ -140,6 +154,9 @@ class Transformer(GptcliModel):
         last = self.decode(embeddings, position_ids, attend, seen)
         return [*seen, last]
 
+    def output_layer(self) -> nn.Linear:
+        return super().output_layer() if self.config.tie_embeddings else self.lm_head
+
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, ResidualProjection) and self.config.norm == "pre":
             # Without a norm on the stream, the branches of all layers add up.
@@ -151,6 +168,20 @@ class Transformer(GptcliModel):
 
 class ResidualProjection(nn.Linear):
     """The last layer of a residual branch. It has its own class because pre-norm models start it smaller."""
+
+
+def attend_rotated(attend: Attend, positions: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Rotary positions (Su et al. 2021): turn each pair of features by an angle that grows with the position."""
+    pairs = queries.shape[-1] // 2
+    speeds = 10_000 ** (-torch.arange(pairs, device=positions.device) / pairs)
+    angles = positions[..., None, None] * speeds  # (…, 1, D / 2)
+    cos, sin = angles.cos(), angles.sin()
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+    return attend(rotate(queries), rotate(keys), values)
 
 
 def causal_mask(attention_mask: Tensor) -> Tensor:

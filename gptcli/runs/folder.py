@@ -1,5 +1,6 @@
 """A run folder: who may write to it, which run it holds, and whether that run is finished."""
 
+import logging
 import platform
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,10 +14,11 @@ from safetensors import SafetensorError
 
 from gptcli import __version__
 from gptcli.errors import RunError, UsageError
-from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, read_run
+from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
 from gptcli.system.files import flush_to_disk
 
+log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")
 _STAGING = ".staging"
 # Everything that a run writes, and so everything that --overwrite may remove. Without run.json it is not a run.
@@ -30,6 +32,7 @@ _OWN_FILES = (
     "tokenizer_config.json",
     "metrics.jsonl",
     "loss.png",
+    "precision-recall.png",
     "README.md",
     "scores-*.jsonl",
     "checkpoints/step-[0-9]*",
@@ -80,7 +83,14 @@ class RunFolder:
                 earlier.model_copy(update={"status": "running", "result": None}).write(self.path)
             for path in [*self._own_files(), *self.path.glob(".*.partial.*")]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-        self.update(**facts, versions=library_versions())
+        code = code_digest()
+        if not self._starts_anew and self.record.is_from_other_code:
+            log.warning(
+                f"The run in {self.path} was begun by other code: an edit, or another version. It goes on with this "
+                "code. To run it all with one, remove its folder or use another --out."
+            )
+            code = "mixed"
+        self.update(**facts, versions=library_versions(), code=code, started_in=str(Path.cwd()))
 
     def update(self, **facts: Any) -> None:
         self.record = self.record.model_copy(update=facts)
@@ -93,7 +103,7 @@ class RunFolder:
         try:
             staging.mkdir()
             write(staging)
-            for file in sorted(staging.iterdir()):
+            for file in sorted(filter(Path.is_file, staging.rglob("*"))):
                 file.chmod((self.path / "run.json").stat().st_mode)  # safetensors writes for the owner alone
                 flush_to_disk(file)
                 if subfolder is None:
@@ -102,8 +112,9 @@ class RunFolder:
                 (self.path / subfolder).parent.mkdir(exist_ok=True)
                 staging.rename(self.path / subfolder)
         except (OSError, SafetensorError) as error:
+            where = self.path / Path(getattr(error, "filename", None) or "").name
             raise RunError(
-                f"Cannot write to {self.path}: {getattr(error, 'strerror', None) or error}. "
+                f"Cannot write to {where}: {getattr(error, 'strerror', None) or error}. "
                 "Free some disk space, and the same command resumes the run."
             ) from error
         finally:

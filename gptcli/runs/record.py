@@ -1,5 +1,6 @@
 """run.json: what a run is, how it was carried out, and its result."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,8 +10,8 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.errors import UsageError
 from gptcli.records import Record, validate
 from gptcli.results import FinetuneResult, PretrainResult, Result, Score
-from gptcli.settings import Execution, FinetuneSettings, PretrainSettings
-from gptcli.system.files import read_json, write_json
+from gptcli.settings import Execution, FinetuneSettings, PretrainSettings, Settings
+from gptcli.system.files import fingerprint, read_json, write_json
 
 RUN_FORMAT_VERSION = 1
 _KINDS: dict[str, tuple[type[Record], type[Result]]] = {
@@ -18,6 +19,8 @@ _KINDS: dict[str, tuple[type[Record], type[Result]]] = {
     "finetune": (FinetuneSettings, FinetuneResult),
     "eval": (Record, Score),
 }
+_DECIDING_SOURCE = ["model/**/*.py", "training/*.py", "data/**/*.py", "scoring/*.py", "metrics.py"]
+_DECIDING_SOURCE += ["jobs/pretrain.py", "jobs/finetune*.py"]
 _WAY_OUT = "Restore it, or remove its folder to start anew. Without it, the other files still serve as --model."
 
 
@@ -36,6 +39,7 @@ class RunInputs(Record):
 
     model: str | None = None
     model_step: int | None = None  # if that model was still in training
+    model_commit: str | None = None  # if that model is on the Hub
     corpus: list[str] = []
     data: str | None = None
     train: str | None = None
@@ -54,6 +58,8 @@ class RunRecord(Identity):
     execution: Execution = Execution()
     hardware: dict[str, Any] = {}
     versions: dict[str, str] = {}
+    code: str | None = None  # the digest of the source that made it
+    started_in: str | None = None  # the folder that its command was given in
     training_seconds: float | None = None
     peak_gpu_bytes: int | None = None
     result: dict[str, Any] | None = None  # as --json prints it
@@ -72,11 +78,31 @@ class RunRecord(Identity):
             raise ValueError(f"{'.'.join(map(str, fault['loc'])) or 'result'}: {fault['msg']}") from None
         return self
 
+    @property
+    def is_from_other_code(self) -> bool:
+        return self.code != code_digest()
+
+    def settings_as(self, kind: type[Settings]) -> Settings:
+        if later := [key for key in self.settings if key not in kind.model_fields]:
+            raise UsageError(f'This run has the setting "{later[0]}", which needs a newer gptcli.')
+        return kind(**self.settings)
+
+    def finetune_settings(self) -> FinetuneSettings:
+        return self.settings_as(FinetuneSettings)
+
     def write(self, folder: Path) -> None:
         values = self.model_dump(mode="json", exclude_unset=True)
         if self.task:
             values["task"] = self.task.model_dump(mode="json", exclude_none=True)
         write_json(folder / "run.json", values)
+
+
+@cache
+def code_digest() -> str:
+    """Return a hash of the source that decides a run's numbers."""
+    package = Path(__file__).parents[1]
+    files = sorted(path.as_posix() for pattern in _DECIDING_SOURCE for path in package.glob(pattern))
+    return fingerprint([Path(file).read_text(encoding="utf-8") for file in files])
 
 
 def read_run(folder: Path) -> RunRecord | None:

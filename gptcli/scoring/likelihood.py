@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from gptcli.data.corpus.batches import opened_with
 from gptcli.model import GptcliForCausalLM
 from gptcli.model.fast.batch import Targets, TextBatch
 from gptcli.model.fast.packing import as_indices, merge, pack
@@ -47,7 +49,7 @@ def span_log_probs(
     return score_in_batches(model, [size(group) for group in groups], score, hardware, title)
 
 
-def windows(ids: np.ndarray, context: int, stride: int) -> Iterator[Span]:
+def windows(ids: np.ndarray, context: int, stride: int, opening: Sequence[int] = ()) -> Iterator[Span]:
     """Cover every token after the first exactly once. Each window scores what the one before did not reach.
 
     With 6 tokens, context 3 and stride 2: [0 1 2 3] scores 1 2 3, then [2 3 4 5] scores 4 5.
@@ -55,22 +57,33 @@ def windows(ids: np.ndarray, context: int, stride: int) -> Iterator[Span]:
     start, reached = 0, 1
     while reached < len(ids):
         end = min(start + context + 1, len(ids))
-        yield Span(ids[start:end], end - reached)
+        yield Span(opened_with(opening, ids[start:end]), end - reached)
         start, reached = start + stride, end
 
 
-def text_loss(
+def window_losses(
     model: GptcliForCausalLM,
     texts: Sequence[np.ndarray],
     context: int,
     stride: int,
     hardware: Hardware,
     title: str | None = None,
-) -> tuple[float, int]:
-    """Return the mean loss in nats, and the number of tokens scored."""
-    groups = [[span] for ids in texts for span in windows(np.asarray(ids), context, stride)]
-    tokens = sum(span.scored for (span,) in groups)
-    return -sum(total for (total,) in span_log_probs(model, groups, hardware, title)) / tokens, tokens
+    opening: Sequence[int] = (),
+) -> list[tuple[Span, float]]:
+    """Return each window of the texts, with the summed loss of its scored tokens in nats."""
+    spans = [span for ids in texts for span in windows(np.asarray(ids), context, stride, opening)]
+    totals = span_log_probs(model, [[span] for span in spans], hardware, title)
+    return [(span, -total) for span, (total,) in zip(spans, totals, strict=True)]
+
+
+def text_loss(*given: Any, **named: Any) -> tuple[float, int]:
+    """Return the mean loss of `window_losses`, and the number of tokens scored."""
+    return mean_loss(window_losses(*given, **named))
+
+
+def mean_loss(losses: Sequence[tuple[Span, float]]) -> tuple[float, int]:
+    tokens = sum(span.scored for span, _ in losses)
+    return sum(loss for _, loss in losses) / tokens, tokens
 
 
 def perplexity(loss: float) -> float | None:

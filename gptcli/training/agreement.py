@@ -26,14 +26,15 @@ from gptcli.training.loop import Trainable
 
 _LENGTH, _EXAMPLES = 200, 3
 _LOSS_SCALE = 64.0  # keeps fp16's gradients in range
-_ARCHITECTURE = ("norm",)
+# The small model has a shape of its own, and every other field of the config is the run's.
+_NOT_CARRIED = ("stock", "n_inner", "prompt", "class_weights", "lora_rank", "base_model", "task_format")
 
 
 def require_kernels_to_match_formulas(config: GptcliConfig, hardware: Hardware) -> None:
     """An edit to a formula that a kernel stands in for would otherwise change nothing, and in silence."""
     if not config.kernels:
         return
-    shape = {key: getattr(config, key) for key in _ARCHITECTURE}
+    shape = {key: getattr(config, key) for key in GptcliConfig.__annotations__ if key not in _NOT_CARRIED}
     shape["backbone"] = "transformer" if config.stock else config.backbone  # stock layers are checked as they load
     with torch.random.fork_rng(devices=[]):
         error = kernel_error(hardware.plain(), config.task_format, **shape)
@@ -48,8 +49,9 @@ def kernel_error(hardware: Hardware, format: Format | None, **shape: Any) -> flo
     """Return the largest relative error of the loss, its gradient and the scores, against the formulas' in fp32."""
     torch.default_generator.manual_seed(0)
     shape |= {"vocab_size": 260, "n_positions": _LENGTH, "n_embd": 32, "n_layer": 2, "n_head": 2, "lstm_units": 32}
-    shape |= {"dropout": 0.0, "head_dropout": 0.0, "initializer_range": 0.1}
-    config = GptcliConfig(**shape, task_format=format, pad_token_id=_tokenizer().task_ids[1])
+    shape |= {"dropout": 0.0, "head_dropout": 0.0, "initializer_range": 0.1, "target_mean": 0.0, "target_std": 1.0}
+    shape |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": _tokenizer().task_ids[1]}
+    config = GptcliConfig(**shape, task_format=format)
     plain = task_model_class(config)(config) if format else GptcliForCausalLM(config)
     fast = hardware.place(copy.deepcopy(plain))
     plain.config.kernels = False

@@ -72,6 +72,8 @@ class Run:
         if (stored := self.folder.record.result) is None:
             return None
         log.info(f"The run in {self.folder.path} is already finished.")
+        if self.folder.record.is_from_other_code:
+            log.warning("Other code made it: an edit, or another version. To run it again with this, add --overwrite.")
         return kind.model_validate(stored | {"out": str(self.folder.path)})
 
     def train(self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, **facts: Any) -> Iterator[Step]:

@@ -39,7 +39,7 @@ def test_each_format_is_the_papers(arguments, expected):
 
 @given(st.lists(st.integers(0, 60), min_size=4, max_size=7), st.integers(8, 120))
 def test_the_passage_goes_first_and_nothing_is_cut_without_need(lengths, max_length):
-    kept = kept_lengths("multiple-choice", lengths, max_length)
+    kept = kept_lengths("multiple-choice", lengths, max_length - 3)
     assert all(0 <= new <= old for new, old in zip(kept, lengths, strict=True))
     assert 3 + kept[0] + kept[1] + max(kept[2:]) == min(max_length, 3 + lengths[0] + lengths[1] + max(lengths[2:]))
     assert kept[1:] == lengths[1:] or kept[0] == 0
@@ -47,7 +47,7 @@ def test_the_passage_goes_first_and_nothing_is_cut_without_need(lengths, max_len
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(8, 60))
 def test_a_pair_is_cut_from_its_longer_part(first, second, max_length):
-    a, b = kept_lengths("entailment", [first, second], max_length)
+    a, b = kept_lengths("entailment", [first, second], max_length - 3)
     assert a + b == min(first + second, max_length - 3)
     assert (a == first or a >= b - 1) and (b == second or b >= a - 1)
 

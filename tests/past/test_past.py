@@ -19,6 +19,9 @@ def afresh(command):
     words = shlex.split(command)
     if "--train" in words and "--model" not in words:
         words += ["--model", "openai-community/gpt2"]
+    if "llama" in words:  # a new run now begins each text with this tokenizer's start token, so take that away
+        path = Path("llama/tokenizer.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
     return [*words, "--out", "afresh"]
 
 

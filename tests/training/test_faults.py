@@ -285,7 +285,7 @@ def test_a_run_under_nohup_carries_on(pretrain):
     assert process.exitcode == 0 and logged_steps("run") == 60
 
 
-@pytest.mark.parametrize("during", ["jobs.pretrain.text_loss", "training.run.save_model"])
+@pytest.mark.parametrize("during", ["jobs.held_out.window_losses", "training.run.save_model"])
 def test_a_signal_during_the_last_scoring_or_saving_loses_no_update(pretrain, during, monkeypatch):
     command = [*pretrain, "--steps", 5]
     run(*command, "--out", "unbroken")

@@ -20,7 +20,10 @@ class TextBatches:
 
     loss_names: ClassVar[tuple[str, ...]] = ("loss",)
 
-    def __init__(self, ids: np.ndarray, context: int, val_share: float, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, ids: np.ndarray, context: int, val_share: float, batch_size: int, seed: int, opening: Sequence[int] = ()
+    ) -> None:
+        self.opening = opening
         self.ids, self.context, self.batch_size, self.seed = ids, context, batch_size, seed
         held_out = max(min(int(val_share * len(ids)), _MOST_HELD_OUT_TOKENS), min(context + 1, len(ids) // 10), 2)
         if len(ids) - held_out <= context:
@@ -64,6 +67,11 @@ class TextBatches:
         ]
 
     def _batch(self, windows: Sequence[np.ndarray]) -> TextBatch:
-        flat, _ = pack([merge([window[:-1]]) for window in windows])
+        flat, _ = pack([merge([opened_with(self.opening, window[:-1])]) for window in windows])
         targets = as_indices([window[1:] for window in windows])
         return TextBatch(flat, Targets(targets, torch.full(targets.shape, 1 / (self.batch_size * self.context))))
+
+
+def opened_with(opening: Sequence[int], window: np.ndarray) -> np.ndarray:
+    """Put a model's start-of-text token in place of a window's first token, which is never a target."""
+    return np.concatenate([np.array(opening, window.dtype), window[len(opening) :]])

@@ -9,7 +9,7 @@ import torch
 
 from gptcli.data.batching import Cutter, epoch_order
 from gptcli.data.tasks.inputs import Inputs
-from gptcli.model.fast.batch import Targets, TaskBatch
+from gptcli.model.fast.batch import FlatBatch, Targets, TaskBatch
 from gptcli.model.fast.packing import TokenTree, merge, pack
 
 
@@ -61,19 +61,20 @@ class TaskBatches:
         batches = []
         for numbers in cutter.cut(longest_first, [sizes[number] for number in longest_first]):
             batch, paths = task_batch([rows[number] for number in numbers])
-            targets = self._targets(batch.flat.tokens.numpy(), paths, sequences) if self.lm_coef else None
+            targets = self._targets(batch.flat, paths, sequences) if self.lm_coef else None
             batch = replace(batch, labels=self.labels[numbers], targets=targets, lm_coef=self.lm_coef)
             shares = (len(numbers) / len(rows), len(paths) / sequences)
             batches.append(replace(batch, share_of_examples=shares[0], share_of_sequences=shares[1]))
         return batches
 
-    def _targets(self, tokens: np.ndarray, paths: list[np.ndarray], sequences: int) -> Targets | None:
+    def _targets(self, flat: FlatBatch, paths: list[np.ndarray], sequences: int) -> Targets | None:
         """Weigh tokens so that L1 is the mean within each sequence, then over the sequences of the whole update.
 
         A shared token is predicted once, with the weight of every sequence that it is part of. The task tokens are
         not predicted: no pretrained model expects them, and their loss would drown that of the text.
         """
-        is_text = ~np.isin(tokens, self.inputs.special)
+        tokens = flat.tokens.numpy()
+        is_text = ~np.isin(tokens, self.inputs.task_tokens) & (flat.positions.numpy() > 0)
         weights, sources = np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int64)
         for path in paths:
             predicted = path[is_text[path]]

@@ -10,19 +10,19 @@ Tokens = list[int]
 
 
 class Special(NamedTuple):
-    """The three tokens that fine-tuning adds to the vocabulary."""
+    """What stands around the texts. In the paper each is one new token; with `--method prompt`, a few words."""
 
-    start: int
-    delimiter: int
-    extract: int
+    start: Sequence[int]
+    delimiter: Sequence[int]
+    extract: Sequence[int]
 
 
 def classification(special: Special, text: Tokens) -> list[Tokens]:
-    return [[special.start, *text, special.extract]]
+    return [[*special.start, *text, *special.extract]]
 
 
 def entailment(special: Special, premise: Tokens, hypothesis: Tokens) -> list[Tokens]:
-    return [[special.start, *premise, special.delimiter, *hypothesis, special.extract]]
+    return [[*special.start, *premise, *special.delimiter, *hypothesis, *special.extract]]
 
 
 def similarity(special: Special, first: Tokens, second: Tokens) -> list[Tokens]:
@@ -31,7 +31,7 @@ def similarity(special: Special, first: Tokens, second: Tokens) -> list[Tokens]:
 
 
 def multiple_choice(special: Special, document: Tokens, question: Tokens, *answers: Tokens) -> list[Tokens]:
-    return [[special.start, *document, *question, special.delimiter, *answer, special.extract] for answer in answers]
+    return [[*special.start, *document, *question, *special.delimiter, *answer, *special.extract] for answer in answers]
 
 
 FORMATS: dict[Format, Callable[..., list[Tokens]]] = {
@@ -55,11 +55,15 @@ def cut_pair(first: int, second: int, room: int) -> tuple[int, int]:
     return first, min(second, room - first)
 
 
-def kept_lengths(format: Format, lengths: Sequence[int], max_length: int) -> list[int]:
+def room_for_text(format: Format, special: Special, max_length: int) -> int:
+    delimiter = 0 if format == "classification" else len(special.delimiter)
+    return max_length - len(special.start) - delimiter - len(special.extract)
+
+
+def kept_lengths(format: Format, lengths: Sequence[int], room: int) -> list[int]:
     """Return how much of each part stays. In multiple choice the parts are passage, question, then the answers."""
     if format == "classification":
-        return [min(lengths[0], max_length - 2)]
-    room = max_length - 3
+        return [min(lengths[0], room)]
     if format != "multiple-choice":
         return list(cut_pair(lengths[0], lengths[1], room))
     passage, question, *answers = lengths

@@ -8,10 +8,12 @@ from zipfile import BadZipFile
 import numpy as np
 
 from gptcli.data.tasks.examples import Example, Format
-from gptcli.data.tasks.formats import FORMATS, Special, kept_lengths, shorten
+from gptcli.data.tasks.formats import FORMATS, Special, kept_lengths, room_for_text, shorten
 from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import UsageError
 from gptcli.settings import LongText
 from gptcli.system.files import cache_folder, fingerprint, replacing
+from gptcli.tables.writer import in_batches
 
 _TEXTS_AT_ONCE = 4096
 _CACHE_FROM_CHARS = 8_000_000
@@ -31,7 +33,13 @@ class Inputs:
         *,
         cache: bool = False,
     ) -> None:
-        self.format, self.special, self.long_text = format, Special(*tokenizer.task_ids), long_text
+        self.format, self.special, self.long_text = format, Special(*tokenizer.wrapping), long_text
+        self.task_tokens = tokenizer.task_ids
+        room = room_for_text(format, self.special, max_length)
+        if room < 1:
+            raise UsageError(
+                f"The prompt leaves no room for text in {max_length} tokens. Shorten it, or raise max_length."
+            )
         numbers: dict[str, int] = {}
         self._parts = [[numbers.setdefault(text, len(numbers)) for text in _parts(e, format)] for e in examples]
         texts = [_ends_of(text, max_length) for text in numbers]
@@ -39,8 +47,11 @@ class Inputs:
         self._ids, sizes = _encode_cached(texts, tokenizer) if is_large else _encode(texts, tokenizer)
         self._offsets, size_of = np.cumsum([0, *sizes]), sizes.tolist()
         lengths = [[size_of[part] for part in parts] for parts in self._parts]
-        self._kept = [kept_lengths(format, whole, max_length) for whole in lengths]
+        self._kept = [kept_lengths(format, whole, room) for whole in lengths]
         self.truncated = sum(kept != whole for kept, whole in zip(self._kept, lengths, strict=True))
+
+    def shown(self, number: int, tokenizer: Tokenizer) -> str:
+        return "\n".join(tokenizer.decode(ids.tolist()) for ids in self.sequences(number))
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -67,8 +78,8 @@ def _ends_of(text: str, max_length: int) -> str:
 
 def _encode(texts: list[str], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     ids, sizes = [], list[int]()
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        encoded = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE])
+    for batch in in_batches(texts, lambda text: [text], _TEXTS_AT_ONCE):
+        encoded = tokenizer.encode(batch)
         ids.append(np.fromiter(chain.from_iterable(encoded), np.int32))
         sizes += map(len, encoded)
     return np.concatenate(ids), np.array(sizes)

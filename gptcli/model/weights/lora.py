@@ -8,18 +8,24 @@ from torch import Tensor, nn
 
 from gptcli.model.config import GptcliConfig
 from gptcli.model.heads import TaskModel, task_model_class
-from gptcli.model.weights.transfer import embeddings_key, grow_output_layer, with_new_rows, without_weights
+from gptcli.model.weights.transfer import depth_of, embeddings_key, grow_output_layer, with_new_rows, without_weights
 
 _SCALE = 2  # of B·A
 
 
-def add_lora(model: TaskModel, rank: int, task_ids: Sequence[int]) -> None:
+def add_lora(model: TaskModel, rank: int, task_ids: Sequence[int], frozen_layers: int = 0) -> None:
     """Leave only the low-rank matrices, the head and the task tokens' embeddings to be trained."""
     from peft import LoraConfig, inject_adapter_in_model
 
     backbone = model.transformer
     layers = [name for name, layer in backbone.named_modules() if isinstance(layer, nn.Linear) and name != "lm_head"]
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=layers), backbone)
+    if frozen_layers:
+        layers = [name for name in layers if depth_of(name, model.config) >= frozen_layers]
+    backbone.requires_grad_(False)
+    if layers:
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=layers), backbone)
+    if not task_ids:
+        return
 
     # The table is frozen, so its three rows for the task tokens are trained as copies that stand in for them.
     table: Any = model.get_input_embeddings()
@@ -39,11 +45,12 @@ def merge_lora(
 ) -> dict[str, Tensor]:
     """Return the weights of a plain model: W + B·A. `known` is the size of the base model's own tokenizer."""
     weights = base | {"score.weight": trained["score.weight"]}
-    new_tokens = range(known, max(known, max(task_ids) + 1))
-    key = embeddings_key(without_weights(task_model_class(config), config))
-    grow_output_layer(weights, new_tokens)
-    weights[key] = with_new_rows(weights[key], new_tokens, torch.zeros(weights[key].shape[1]))
-    weights[key][list(task_ids)] = trained["task_embeddings"]
+    if "task_embeddings" in trained:
+        new_tokens = range(known, max(known, max(task_ids) + 1))
+        key = embeddings_key(without_weights(task_model_class(config), config))
+        grow_output_layer(weights, new_tokens)
+        weights[key] = with_new_rows(weights[key], new_tokens, torch.zeros(weights[key].shape[1]))
+        weights[key][list(task_ids)] = trained["task_embeddings"]
     for name in (name.removesuffix(".lora_A.default.weight") for name in trained if ".lora_A." in name):
         a, b = (trained[f"{name}.lora_{letter}.default.weight"] for letter in "AB")
         weights[f"{name}.weight"] = weights[f"{name}.weight"].float() + _SCALE * b @ a

@@ -76,11 +76,18 @@ def start_task_model(
     weights["score.weight"] = config.initializer_range * torch.randn(empty.score.weight.shape)
     if layers is not None:
         fresh = kind(config).state_dict()
-        weights |= {key: tensor for key, tensor in fresh.items() if _depth(key, config) >= layers}
+        weights |= {key: tensor for key, tensor in fresh.items() if depth_of(key, config) >= layers}
     return assemble(kind, config, weights, name)
 
 
-def _depth(key: str, config: GptcliConfig) -> int:
+def freeze_layers(model: TaskModel, layers: int) -> None:
+    """Leave the embeddings and the first layers as they are. With all layers frozen, only the head is trained."""
+    for key, parameter in model.named_parameters():
+        if not key.startswith("score.") and depth_of(key, model.config) < layers:
+            parameter.requires_grad_(False)
+
+
+def depth_of(key: str, config: GptcliConfig) -> int:
     """Return the layer that a tensor belongs to. The final norm goes with the last; embeddings and head are -1."""
     if match := re.search(r"\.(\d+)\.", key):
         return int(match[1])

@@ -1,0 +1,64 @@
+"""How a model in pretraining does on the part of the corpus that it is not trained on."""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from gptcli.data.corpus.batches import TextBatches
+from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import RunError
+from gptcli.jobs.generate import Sampling, sample
+from gptcli.model import GptcliForCausalLM
+from gptcli.scoring.likelihood import Span, mean_loss, window_losses
+from gptcli.system.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    model: GptcliForCausalLM
+    tokenizer: Tokenizer
+    batches: TextBatches
+    hardware: Hardware
+
+    def losses(self) -> list[tuple[Span, float]]:
+        return self._losses_of(self.batches.held_out(), self.hardware, "Validating")
+
+    def sample_loss(self, hardware: Hardware) -> float:
+        """Score a fixed sample, which costs no more than half an update."""
+        stripes = self.batches.held_out()
+        some = stripes[:: math.ceil(len(stripes) / (1.5 * self.batches.batch_size))]
+        return mean_loss(self._losses_of([stripe[: self.batches.context + 1] for stripe in some], hardware, None))[0]
+
+    def _losses_of(self, texts: list[np.ndarray], hardware: Hardware, title: str | None) -> list[tuple[Span, float]]:
+        context = self.batches.context
+        return window_losses(self.model, texts, context, context, hardware, title, self.batches.opening)
+
+    def in_bits_and_bytes(self, losses: list[tuple[Span, float]]) -> list[dict[str, float]]:
+        """Unlike a loss for each token, bits for each byte can be compared between tokenizers."""
+        rows, marks = [], (self.tokenizer.end_of_text_id, *self.batches.opening)  # they are no part of the text
+        for span, nats in losses:
+            ids = [token for token in span.ids[-span.scored :].tolist() if token not in marks]
+            rows.append({"bytes": len(self.tokenizer.decode(ids).encode()), "bits": nats / math.log(2)})
+        return rows
+
+    def continuation(self, tokens: int) -> str:
+        stripes = self.batches.held_out()
+        prompt = stripes[len(stripes) // 2][:4].tolist()
+        new = sample(self.model, self.tokenizer, prompt, Sampling(max_new_tokens=tokens), self.hardware)
+        return self.tokenizer.decode(prompt + new)
+
+    def show(self, step: int) -> list[dict[str, float]]:
+        """Say how the run is going, and return the point to draw."""
+        points = []
+        self.model.eval()
+        with suppress(RuntimeError, RunError):  # such as weights that diverge, which training then reports
+            loss, text = self.sample_loss(self.hardware.alone()), " ".join(self.continuation(24).split())
+            log.info(f"Step {step:,}: held-out loss {loss:.3f}. Sample: {text}")
+            points.append({"step": step, "val_sample_loss": loss})
+        self.model.train()
+        return points
