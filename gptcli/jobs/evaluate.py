@@ -62,6 +62,8 @@ def evaluate(
     log.info(stored.describe())
     scored_task = stored.task if task is None else find_task(task)
     positions = _match_labels(scored_task, stored.task, stored.name)
+    if stored.run and scored_task.layout:
+        stored.run.finetune_settings()  # the baseline needs them, so a later version's are refused before the work
     confidence.check_threshold(scored_task, threshold)
     if mistakes:
         outputs.check_may_write(Path(mistakes), "--mistakes", _inputs(stored, file), overwrite, outputs.holds_mistakes)

@@ -4,7 +4,9 @@ import csv
 import datetime
 import errno
 import io
+import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -194,3 +196,12 @@ def test_a_misspelt_keyword_is_refused_with_the_right_one(classifier):
     for meant, call in calls.items():
         with pytest.raises(api.UsageError, match=f'Did you mean "{meant}"'):
             call()
+
+
+def test_eval_names_a_setting_from_a_later_version(classifier):
+    path = Path(shutil.copytree(classifier, "run"), "run.json")
+    record = json.loads(path.read_text())
+    record["settings"]["momentum"] = 0.9
+    path.write_text(json.dumps(record))
+    for flags in ([], ["--file", write_task("a.csv", "classification", 5)]):
+        assert '"momentum", which needs a newer gptcli' in error_of("eval", "run", *flags)
