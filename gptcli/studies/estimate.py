@@ -26,13 +26,11 @@ from gptcli.studies.plan import Cell, Plan
 from gptcli.studies.work import Pretraining
 from gptcli.system.hardware import Hardware
 from gptcli.training.cost import (
-    fitting_tokens,
     forward_flops,
     matmul_flops_per_second,
     pretraining_tokens_per_second,
-    time_an_update,
+    seconds_per_update,
 )
-from gptcli.training.updates import open_updates
 
 log = logging.getLogger(__name__)
 
@@ -167,18 +165,16 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     inputs = Inputs(examples, "classification", tokenizer, shape.n_positions)
     shares = model.transformer.can_share_prefixes
     batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), settings.batch_size, 0, 0.5, shares)
-    seconds = []
-    for source, patience in ((replace(batches, batch_size=1), 1), (batches, _PROBE_SECONDS)):
-        with open_updates(model, source, settings, hardware, fitting_tokens(model, hardware, False)) as updates:
-            seconds.append(time_an_update(updates, patience))
-    per_example = max(seconds[1] - seconds[0], seconds[1] / 10) / (settings.batch_size - 1)
+    for_one = seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, 1)
+    for_batch = seconds_per_update(model, batches, settings, hardware, _PROBE_SECONDS)
+    per_example = max(for_batch - for_one, for_batch / 10) / (settings.batch_size - 1)
 
-    many = examples[: settings.batch_size * math.ceil(_PROBE_SECONDS / seconds[1])]
+    many = examples[: settings.batch_size * math.ceil(_PROBE_SECONDS / for_batch)]
     began = time.perf_counter()
     Predictor(model, tokenizer, shape.n_positions, hardware)(many)
     scoring = sum(lengths[: len(many)]) * forward_flops(shape, length, False) / (time.perf_counter() - began)
     training = 3 * length * forward_flops(shape, length, True) / per_example
-    return Speed(training, scoring, max(seconds[0] - per_example, 0), each_run)
+    return Speed(training, scoring, max(for_one - per_example, 0), each_run)
 
 
 def announce(plan: Plan) -> float:
