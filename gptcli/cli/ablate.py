@@ -35,6 +35,7 @@ OPTIONS = {
     "minutes": o.option(float, "M", "Choose the tasks, examples and seeds that this time allows."),
     "workers": o.option(int, "N", "Processes to start: one to a GPU, or a share of the cores.", min=1),
     "keep_weights": o.switch("--keep-weights", "Keep each cell's fine-tuned model."),
+    "rerun": o.switch("--rerun", "Replace the results of other code: before an edit or an upgrade."),
     "dry_run": o.switch("--dry-run", "Check, list the cells with a time estimate, and stop."),
     "out": o.option(Path, "DIR", "The study folder. Workers may share it.", default=Path("runs/ablate")),
     **o.TRAINING | o.DEVICE | o.SAVE_EVERY,

@@ -19,7 +19,6 @@ from gptcli.runs.models import find_model
 from gptcli.runs.record import read_run
 from gptcli.scoring.intervals import Jackknife, difference_interval, jackknife
 from gptcli.scoring.predictions import read_predictions
-from gptcli.settings import FinetuneSettings
 from gptcli.system import progress
 from gptcli.system.files import fingerprint
 from gptcli.system.hardware import Hardware
@@ -38,14 +37,13 @@ class _Side:
         self.folder, self.is_stored = folder, False
         self.task: Task = run.task
         self.whole_dev: list[Example] = []
-        if unknown := [key for key in run.settings if key not in FinetuneSettings.model_fields]:
-            raise UsageError(f'{folder} has the setting "{unknown[0]}", which needs a newer gptcli.')
+        settings = run.finetune_settings()
         if file is not None:
             name, examples = read_labelled(run.task, file, flags)
             self.split = Split(name, examples, len(examples))
             return
         found = find_data(run, str(folder), run.task, data)
-        _, *scored = splits_for(found, FinetuneSettings(**run.settings))
+        _, *scored = splits_for(found, settings)
         self.whole_dev = found.split(scored[0].name).examples
         self.split = found.split(split) if split else scored[0]
         is_unchanged = fingerprint([one.fingerprint for one in scored]) == run.fingerprints["data to score"]

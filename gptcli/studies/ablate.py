@@ -17,7 +17,7 @@ from gptcli.studies.budget import Budget
 from gptcli.studies.estimate import announce
 from gptcli.studies.plan import Plan
 from gptcli.studies.report import write_report
-from gptcli.studies.report.document import Report, build_report
+from gptcli.studies.report.document import Report, build_report, other_code_warning
 from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, read_study, spelt_out
 from gptcli.studies.runner import run_all, run_pretrainings, run_workers, stop_with_parent
 from gptcli.system import progress
@@ -46,6 +46,7 @@ def ablate(
     out: str | Path = "runs/ablate",
     minutes: float | None = None,
     workers: int = 1,
+    rerun: bool = False,
     **settings: Any,
 ) -> AblateResult:
     """Run what is not yet done, and write the report in `out`. A failed cell is reported, not raised.
@@ -79,6 +80,8 @@ def run_studies(request: StudyRequest, is_worker: bool = False) -> tuple[AblateR
         plan = _within_time(plan, request, record, 60 * request.minutes, began)
     plan.command = command_of(plan, request)
     seconds = announce(plan)
+    if warning := other_code_warning(plan):
+        log.warning(warning)
     if request.dry_run:
         return build_report(plan, began).result.model_copy(update={"estimated_seconds": seconds}), None
     if not is_worker:

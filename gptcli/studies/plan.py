@@ -185,7 +185,7 @@ class Plan:
         settings = cell.overrides | {"seed": cell.seed}
         shown = {key: value for key, value in settings.items() if key != "save_weights"}
         command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name, *as_assignments(shown)]
-        return Finetuning(self.out, plan_finetuning(cell.task.data, model, settings), command)
+        return Finetuning(self.sources.place, plan_finetuning(cell.task.data, model, settings), command)
 
     def _zero_shot(self, cell: Cell, folder: Path) -> Work:
         cap = cell.settings.max_examples
@@ -195,7 +195,7 @@ class Plan:
         plan = ZeroShotPlan(model, cell.task.data.task, split, train, self.hardware)
         command = ["gptcli", "eval", model.name, "--zero-shot", *cell.task.flags, "--split", split.name]
         command += ["--precision", self.hardware.precision, *(["--max-examples", cap] if cap else [])]
-        return ZeroShotScoring(self.out, plan, command)
+        return ZeroShotScoring(self.sources.place, plan, command)
 
 
 def splits_to_score(study: Study, data: TaskData) -> list[str]:

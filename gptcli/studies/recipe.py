@@ -144,8 +144,8 @@ class Study(Recipe):
     def place_in_sweep(self, variant: Variant, key: str) -> tuple[str, str]:
         """Return what else tells a variant from the others, and its value of `key`, as the study spells it."""
         if key not in self.vary:
-            others = [f"{other}={value}" for other, value in variant.changes.items() if other != key]
-            return ", ".join(others), str(variant.changes.get(key, "default"))
+            changes = [f"{other}={value}" for other, value in variant.changes.items() if other != key]
+            return ", ".join(changes), str(variant.changes.get(key, "default"))
         value = self._chosen[variant.name][key]
         others = f", {variant.name}, ".replace(f", {key}={value}, ", ", ")
         return others.strip(", "), value

@@ -14,7 +14,7 @@ from gptcli.studies.plan import Choice, Plan, choose_tasks
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies
 from gptcli.studies.report import FINDINGS_FILE, curves_file, figure_file
 from gptcli.studies.starts import ModelSources, find_finished_model
-from gptcli.studies.work import as_assignments, spell
+from gptcli.studies.work import Workplace, as_assignments, spell
 from gptcli.system.files import read_json, write_json
 from gptcli.system.hardware import Hardware
 
@@ -38,6 +38,7 @@ class StudyRequest(Record):
     preset: str | Path | None = None
     keep_weights: bool = False
     dry_run: bool = False
+    rerun: bool = False
     out: Path = Path("runs/ablate")
     settings: dict[str, Any] = {}
 
@@ -85,7 +86,8 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
     try:
         chosen = choose_tasks(found, scale, request.tasks, request.data)
         _refuse_what_needs_tasks([bool(tasks) for _, tasks in chosen], request)
-        sources = ModelSources(out, scale, find_finished_model(model) if model else None, corpus, for_pretraining)
+        given = find_finished_model(model) if model else None
+        sources = ModelSources(Workplace(out, request.rerun), scale, given, corpus, for_pretraining)
         if not have_their_own:
             log.info(sources.model.describe() if sources.model else f"Model: new, from the {scale.preset} preset")
         if request.preset and sources.follows_model:
@@ -144,7 +146,7 @@ def command_of(plan: Plan, request: StudyRequest) -> str:
         chosen = {"tasks": tasks, "seeds": plan.choice.seeds, "minutes": None, "settings": settings}
         request = request.model_copy(update=chosen)
     words = ["gptcli", "ablate", *request.studies]
-    flags = request.model_dump(exclude={"studies", "settings", "dry_run", "workers"}, exclude_defaults=True)
+    flags = request.model_dump(exclude={"studies", "settings", "dry_run", "rerun", "workers"}, exclude_defaults=True)
     for key, value in flags.items():
         flag, values = f"--{key.replace('_', '-')}", value if key == "corpus" else [value]
         words += [flag] if value is True else [word for one in values for word in (flag, spell(one))]

@@ -14,7 +14,7 @@ from gptcli.runs.folder import snapshots_in
 from gptcli.runs.models import StoredModel, find_model
 from gptcli.settings import PretrainSettings, merge_layers
 from gptcli.studies.recipe import Scale, Study, Variant
-from gptcli.studies.work import Pretraining, as_assignments
+from gptcli.studies.work import Pretraining, Workplace, as_assignments
 
 CHECKPOINT = re.compile(r"(?:step|snapshot|checkpoint)[-_]?(\d+)")  # how a model's name gives its number of updates
 _BY_STEPS = {"epochs": None, "minutes": None, "fit_to_minutes": False}
@@ -84,9 +84,14 @@ class ModelSources:
     """`overrides` are the command line's pretraining settings. An empty corpus, unlike None, is the built-in text."""
 
     def __init__(
-        self, out: Path, scale: Scale, model: StoredModel | None, corpus: list[str] | None, overrides: dict[str, Any]
+        self,
+        place: Workplace,
+        scale: Scale,
+        model: StoredModel | None,
+        corpus: list[str] | None,
+        overrides: dict[str, Any],
     ) -> None:
-        self.out, self.scale, self.model, self.corpus, self.overrides = out, scale, model, corpus, overrides
+        self.place, self.scale, self.model, self.corpus, self.overrides = place, scale, model, corpus, overrides
         self.pretrainings: dict[Path, Pretraining] = {}
         self.find_model = cache(find_finished_model)
         self._found: dict[str, StartingModel] = {}
@@ -114,7 +119,7 @@ class ModelSources:
         if not variant.model and not variant.corpus:
             return self
         model = self.find_model(variant.model) if variant.model else None
-        own = ModelSources(self.out, self.scale, model, variant.corpus or self.corpus, self.overrides)
+        own = ModelSources(self.place, self.scale, model, variant.corpus or self.corpus, self.overrides)
         own.pretrainings, own.find_model = self.pretrainings, self.find_model
         return own
 
@@ -159,7 +164,7 @@ class ModelSources:
             )
         command = ["gptcli", "pretrain", *corpus, "--preset", self.scale.preset]
         command += ["--tokenizer", tokenizer] if tokenizer else []
-        work = Pretraining(self.out, plan, command + as_assignments(settings))
+        work = Pretraining(self.place, plan, command + as_assignments(settings))
         return StartingModel(pretraining=self.pretrainings.setdefault(work.folder, work))
 
     def _like_the_model(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The runs of a study. Each is an ordinary run folder, named by a hash of what the run is."""
 
 import shlex
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,26 +26,47 @@ from gptcli.system.hardware import Hardware
 _FAILURE = "failure.json"
 
 
+@dataclass(frozen=True)
+class Workplace:
+    """The study's folder. With `rerun`, what other code has left in it counts as not done."""
+
+    out: Path
+    rerun: bool = False
+
+
 class Work:
+    subfolder = "cells"
+
     def __init__(
-        self, parent: Path, name: str, identity: Identity, command: Sequence[object], settings: Record | None = None
+        self, place: Workplace, name: str, identity: Identity, command: Sequence[object], settings: Record | None = None
     ) -> None:
-        self.identity = identity
+        self.identity, self._rerun = identity, place.rerun
         # Defaults are left out, so that a setting added by a later version renames no run.
         changed = {"settings": settings.model_dump(exclude_defaults=True)} if settings else {}
-        self.folder = parent / f"{plain_name(name)}-{fingerprint(dict(identity) | changed)}"
+        self.folder = place.out / self.subfolder / f"{plain_name(name)}-{fingerprint(dict(identity) | changed)}"
         out = ["--out", Path("runs", self.folder.name)] if settings else []
         self.command = shlex.join(map(str, [*command, *out]))
-        self._result: dict[str, Any] | None = None
+        self._finished: RunRecord | None = None
 
     def run(self) -> None:
-        """Run, resume or pass over the work. The caller holds the folder."""
+        """Run or resume the work. The caller holds the folder."""
+        earlier = read_run(self.folder)
+        is_replaced = earlier is not None and not self._is_enough(earlier)
+        if earlier and is_replaced and earlier.status != "finished":  # which even --overwrite would resume
+            self._empty_folder()
+        self._run(overwrite=is_replaced)
+
+    def _run(self, overwrite: bool) -> None:
         raise NotImplementedError
 
     def result(self) -> dict[str, Any] | None:
-        if self._result is None and (record := read_run(self.folder)) and self._is_enough(record):
-            self._result = record.result
-        return self._result
+        if self._finished is None and (record := read_run(self.folder)) and record.result and self._is_enough(record):
+            self._finished = record
+        return self._finished.result if self._finished else None
+
+    @property
+    def is_from_other_code(self) -> bool:
+        return bool(self.result() and self._finished and self._finished.is_from_other_code)
 
     def failure(self, since: float) -> str | None:
         """Return why the work failed. A failure from before this command began is tried again."""
@@ -60,16 +82,26 @@ class Work:
             write_json(self.folder / _FAILURE, {"reason": reason, "time": time.time()})
 
     def _is_enough(self, record: RunRecord) -> bool:
-        return True
+        return not (self._rerun and record.is_from_other_code)
+
+    def _empty_folder(self) -> None:
+        """run.json goes last, so that after a kill the folder is still known as a run's."""
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.name == "run.json"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != ".lock":
+                path.unlink()
 
 
 class Pretraining(Work):
-    def __init__(self, out: Path, plan: PretrainPlan, command: Sequence[object]) -> None:
-        super().__init__(out / "pretraining", plan.settings.backbone, plan.identity, command, plan.settings)
+    subfolder = "pretraining"
+
+    def __init__(self, place: Workplace, plan: PretrainPlan, command: Sequence[object]) -> None:
+        super().__init__(place, plan.settings.backbone, plan.identity, command, plan.settings)
         self.plan = plan
 
-    def run(self) -> None:
-        run_pretraining(self.plan, self.folder)
+    def _run(self, overwrite: bool) -> None:
+        run_pretraining(self.plan, self.folder, overwrite)
 
     def tokenizer(self) -> Tokenizer:
         return self.plan.tokenizer or learn_tokenizer(self.plan.corpus, self.plan.settings.vocab_size)
@@ -80,17 +112,16 @@ class Pretraining(Work):
 
 
 class Finetuning(Work):
-    def __init__(self, out: Path, plan: FinetunePlan, command: Sequence[object]) -> None:
-        super().__init__(out / "cells", plan.task.name, plan.identity, command, plan.settings)
+    def __init__(self, place: Workplace, plan: FinetunePlan, command: Sequence[object]) -> None:
+        super().__init__(place, plan.task.name, plan.identity, command, plan.settings)
         self.plan = plan
 
-    def run(self) -> None:
-        record = read_run(self.folder)
-        run_finetuning(self.plan, self.folder, overwrite=bool(record and not self._is_enough(record)))
+    def _run(self, overwrite: bool) -> None:
+        run_finetuning(self.plan, self.folder, overwrite)
 
     def _is_enough(self, record: RunRecord) -> bool:
         lacks_weights = record.status == "finished" and not record.execution.save_weights
-        return not (self.plan.execution.save_weights and lacks_weights)
+        return super()._is_enough(record) and not (self.plan.execution.save_weights and lacks_weights)
 
 
 @dataclass(frozen=True)
@@ -103,7 +134,7 @@ class ZeroShotPlan:
 
 
 class ZeroShotScoring(Work):
-    def __init__(self, out: Path, plan: ZeroShotPlan, command: Sequence[object]) -> None:
+    def __init__(self, place: Workplace, plan: ZeroShotPlan, command: Sequence[object]) -> None:
         assert plan.task.zero_shot is not None
         fingerprints = {
             "task": fingerprint({"zero_shot": plan.task.zero_shot.as_named, "metrics": plan.task.metrics}),
@@ -111,11 +142,11 @@ class ZeroShotScoring(Work):
             "model": plan.model.fingerprint,
         }
         identity = Identity(command="eval", settings={}, fingerprints=fingerprints)
-        super().__init__(out / "cells", f"{plan.task.name}zeroshot", identity, command)
+        super().__init__(place, f"{plan.task.name}zeroshot", identity, command)
         self.plan = plan
 
-    def run(self) -> None:
-        plan, folder = self.plan, RunFolder(self.folder, self.identity, overwrite=False)
+    def _run(self, overwrite: bool) -> None:
+        plan, folder = self.plan, RunFolder(self.folder, self.identity, overwrite)
         scorer = ZeroShotScorer(plan.hardware.place(plan.model.language_model()), plan.model.tokenizer, plan.hardware)
         score = scorer.score(plan.task, plan.split, plan.train)
         folder.start(hardware=plan.hardware.describe())

@@ -118,11 +118,24 @@ def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel
     return titled
 
 
+def other_code_warning(plan: Plan) -> str | None:
+    works = [*plan.sources.pretrainings.values(), *(cell.work for cell in plan.cells())]
+    count = len({work.folder for work in works if work and work.is_from_other_code})
+    if not count:
+        return None
+    return (
+        f"{count} finished run(s) come from other code: another version of gptcli, or the source before an edit. "
+        "They are reported as they were. To run them again, add --rerun, or keep them and use another --out."
+    )
+
+
 def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
     about = []
     possible = [score for score in scores if score.status != "unavailable"]
     if (done := sum(score.status == "done" for score in possible)) < len(possible):
         about.append(f"{done} of {len(possible)} scores are in.")
+    if warning := other_code_warning(plan):
+        about.append(warning)
     if keys := plan.overruled():
         about.append(f"The command line has replaced the variants' own {', '.join(keys)}, whatever their names say.")
     return about
@@ -189,7 +202,7 @@ def _on_pretraining(models: list[VariantModel]) -> list[str]:
         if model.is_scored and not read_held_out(model.start):
             notes.append(
                 f"{model} is left out of the findings: its run lacks scores-held-out.jsonl, as those of version 0.2 "
-                f"do. To run it again, remove {model.start.folder}."
+                f"do. To run it again, add --rerun or remove {model.start.folder}."
             )
     return notes
 

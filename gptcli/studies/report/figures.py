@@ -1,7 +1,7 @@
 """The findings, a score against a setting, scores during pretraining, and the pretraining's loss curves."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from io import BytesIO
 from itertools import cycle, product
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gptcli.data.tasks.recipe import Task
 from gptcli.metrics import find_metric
 from gptcli.results import ClaimResult
 from gptcli.runs.logbook import read_log
@@ -100,7 +101,7 @@ def _draw_sweep(figure: Any, section: Section, key: str, rows: int) -> None:
             if as_number(values[model.variant.name]) is None and not model.start.why_unavailable:
                 values[model.variant.name] = str(model.start.config.n_layer)
     lines = list(dict.fromkeys(others for others, _ in places.values()))
-    tasks = scores.tasks or [None]
+    tasks: Sequence[Task | None] = scores.tasks or (None,)
     for number, task in enumerate(tasks):
         axes = figure.add_subplot(rows, min(len(tasks), _PANELS_ACROSS), number + 1)
         positions, is_numeric = _set_horizontal_axis(axes, list(dict.fromkeys(values.values())))

@@ -73,7 +73,9 @@ def _status(start: StartingModel, work: Work | None, since: float) -> dict[str, 
         return {"status": "failed", "reason": f"Its pretraining failed. {reason}"} if reason else {"status": "pending"}
     reason = None if work.result() else work.failure(since)
     status = "done" if work.result() else "failed" if reason else "pending"
-    return {"status": status, "reason": reason, "command": work.command, "folder": str(work.folder)}
+    is_other = work.is_from_other_code or bool(start.pretraining and start.pretraining.is_from_other_code)
+    run = {"command": work.command, "folder": str(work.folder), "from_other_code": is_other}
+    return {"status": status, "reason": reason, **run}
 
 
 def scores_of(cell: Cell, since: float) -> list[CellScore]:
@@ -104,6 +106,8 @@ class Summary:
     predicts_one_class: bool = False
     margins: tuple[float, float] | None = None  # below and above the score, of its interval over the scored examples
 
+    from_other_code: bool = False
+
     @classmethod
     def of(cls, scores: list[CellScore], metric: str) -> "Summary":
         known = [(value, score) for score in scores if (value := score.metrics.get(metric)) is not None]
@@ -111,7 +115,8 @@ class Summary:
         ends = [(value - interval[0], interval[1] - value) for value, interval in intervals if interval]
         below, above = (statistics.fmean(side) for side in zip(*ends or [(0, 0)], strict=True))
         statuses, is_constant = frozenset(s.status for s in scores), any(s.predicts_one_class for s in scores)
-        return cls(metric, [value for value, _ in known], statuses, is_constant, (below, above) if ends else None)
+        margins, is_other = (below, above) if ends else None, any(score.from_other_code for score in scores)
+        return cls(metric, [value for value, _ in known], statuses, is_constant, margins, is_other)
 
     @property
     def mean(self) -> float:
@@ -144,4 +149,6 @@ class Summary:
             lines.append(f"± {format_metric(self.metric, self.spread)} over {len(self.values)} seeds")
         if "failed" in self.statuses:
             lines.append("some failed")
+        if self.from_other_code:
+            lines.append("from other code")
         return "\n".join(lines)
