@@ -183,8 +183,8 @@ class Plan:
     def _finetuning(self, cell: Cell, folder: Path) -> Work:
         model = cell.start.given or self.sources.find_model(folder)
         settings = cell.overrides | {"seed": cell.seed}
-        shown = {key: value for key, value in settings.items() if key != "save_weights"}
-        command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name, *as_assignments(shown)]
+        command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name]
+        command += as_assignments(settings, ["save_weights"])
         return Finetuning(self.sources.place, plan_finetuning(cell.task.data, model, settings), command)
 
     def _zero_shot(self, cell: Cell, folder: Path) -> Work:

@@ -164,7 +164,7 @@ class ModelSources:
             )
         command = ["gptcli", "pretrain", *corpus, "--preset", self.scale.preset]
         command += ["--tokenizer", tokenizer] if tokenizer else []
-        work = Pretraining(self.place, plan, command + as_assignments(settings))
+        work = Pretraining(self.place, plan, command + as_assignments(settings, ["save_weights"]))
         return StartingModel(pretraining=self.pretrainings.setdefault(work.folder, work))
 
     def _like_the_model(self) -> dict[str, Any]:

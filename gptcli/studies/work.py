@@ -153,8 +153,9 @@ class ZeroShotScoring(Work):
         folder.update(status="finished", result=score.as_json())
 
 
-def as_assignments(settings: dict[str, Any]) -> list[str]:
-    return [word for key, value in settings.items() for word in ("--set", f"{key}={spell(value)}")]
+def as_assignments(settings: dict[str, Any], left_out: Sequence[str] = ()) -> list[str]:
+    shown = {key: value for key, value in settings.items() if key not in left_out}
+    return [word for key, value in shown.items() for word in ("--set", f"{key}={spell(value)}")]
 
 
 def spell(value: object) -> str:

@@ -1,11 +1,11 @@
 # gptcli ablate architecture
 # With no --corpus, it pretrains on the built-in text.
 format_version: 1
-description: "Architecture: one change at a time to the paper's model"
+description: "Architecture: one change at a time to the paper's Transformer"
 scale: micro
 seeds: 3
 variants:
-  - {name: paper, title: The paper's model}
+  - {name: paper, title: As in the paper}
   - {name: pre_norm, title: Pre-norm, pretraining: {norm: pre}}
   - {name: rotary, title: Rotary positions, pretraining: {positions: rotary}}
   - {name: no_positions, title: No positions, pretraining: {positions: none}}

@@ -150,7 +150,7 @@ def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
     if any(claim.seeds == 1 for claim in claims):
         caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
-    if len(claims) > _FEW_CLAIMS:
+    if sum(claim.low is not None for claim in claims) > _FEW_CLAIMS:
         caveats.append("Each interval stands alone: of 20 pairs that do not differ, about one still gets a verdict.")
     return caveats
 
