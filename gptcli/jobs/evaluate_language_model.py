@@ -55,12 +55,16 @@ def evaluate_text(
             "The text is hard-wrapped, and is scored as it is. To join its lines as pretrain does, add --unwrap."
         )
     tokens = tokenise(corpus, stored.tokenizer)
+    texts, opening = tokens.cut_before(stored.tokenizer.start_of_text_id), stored.tokenizer.text_opening
     if len(tokens.ids) < 2:
         raise UsageError("The text has a single token, which leaves nothing to predict.")
-    loss, count = text_loss(hardware.place(stored.language_model()), [tokens.ids], context, stride, hardware, "Scoring")
+    loss, count = text_loss(
+        hardware.place(stored.language_model()), texts, context, stride, hardware, "Scoring", opening
+    )
     if not math.isfinite(loss):
         raise RunError("The model's loss is not finite. Try --precision fp32.")
-    scored_bytes = max(tokens.text_bytes - len(stored.tokenizer.decode(tokens.ids[:1].tolist()).encode()), 1)
+    unscored = "" if opening else stored.tokenizer.decode(tokens.ids[:1].tolist())
+    scored_bytes = max(tokens.text_bytes - len(unscored.encode()), 1)
     metrics = {"loss": loss, "perplexity": perplexity(loss), "bits_per_byte": loss * count / math.log(2) / scored_bytes}
     return TextScore(tokens=count, context=context, stride=stride, metrics=metrics)
 

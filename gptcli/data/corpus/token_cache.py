@@ -25,11 +25,17 @@ _SAMPLE_CHARS_PER_ENTRY, _LEAST_SAMPLE_CHARS = 2_000, 8_000_000
 
 @dataclass(frozen=True)
 class Tokens:
-    """Documents end to end, with the end-of-text token between them if the tokenizer has one."""
+    """Documents end to end. If the tokenizer has them, start-of-text begins each, and end-of-text parts them."""
 
     ids: np.ndarray
     text_bytes: int
     unigram_loss: float  # what a model scores that knows only how common each token is
+
+    def cut_before(self, start_of_text: int | None) -> list[np.ndarray]:
+        """Return the documents if each begins with that token, which is then given and never predicted."""
+        if start_of_text is None:
+            return [self.ids]
+        return np.split(self.ids, np.flatnonzero(self.ids == start_of_text)[1:])
 
 
 def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
@@ -46,7 +52,8 @@ def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer) -> Tokens:
-    path = cache_folder("tokens") / f"{fingerprint([corpus.fingerprint, tokenizer.fingerprint])}.bin"
+    key = fingerprint([corpus.fingerprint, tokenizer.fingerprint, *tokenizer.text_opening])
+    path = cache_folder("tokens") / f"{key}.bin"
     dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
     with _building(path):
         if (tokens := _open(path, dtype)) is None:
@@ -80,7 +87,8 @@ def _open(path: Path, dtype: np.dtype) -> Tokens | None:
 
 
 def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) -> None:
-    separator = [] if tokenizer.end_of_text_id is None else [tokenizer.end_of_text_id]
+    opening, end = tokenizer.text_opening, tokenizer.end_of_text_id
+    separator = opening if end is None or end in opening else (end, *opening)  # in OPT, one token does both
     counts, text_bytes = np.zeros(tokenizer.size, dtype=np.int64), 0
     batches = _batches(corpus)
     with (
@@ -89,6 +97,7 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) ->
         progress.track("Tokenising", corpus.size_bytes) as advance,
         ThreadPoolExecutor(1) as reader,  # reads the next batch while the tokenizer's threads work on this one
     ):
+        file.write(np.array(opening, dtype).data)
         upcoming = reader.submit(next, batches, None)
         while batch := upcoming.result():
             upcoming = reader.submit(next, batches, None)
