@@ -76,7 +76,7 @@ def export_card(config: GptcliConfig, run: RunRecord | None, source: str, name: 
         result = PretrainResult(**run.result)
     elif run and run.result and config.task_format:
         result = FinetuneResult(**run.result)
-    base, commit = (run.inputs.model, getattr(run.inputs, "model_commit", None)) if run else (source, None)
+    base, commit = (run.inputs.model, run.inputs.model_commit) if run else (source, None)
     is_from_scratch = run is not None and not run.settings.get("pretrained", True)
     return _card(config, result, None if is_from_scratch else base, commit, quoted_name=repr(name))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import error_of, run, run_json, weights_of, write_task
+from tests.support import MICRO, error_of, run, run_json, stop_at, weights_of, write_task
 
 
 @pytest.fixture
@@ -43,3 +43,18 @@ def test_a_model_of_links_keeps_the_files_that_they_lead_to(pretrained, lora):
     for file in Path("lm").iterdir():
         Path("links", file.name).symlink_to(file.resolve())
     assert "the model itself" in error_of(*lora, "--model", "links", "--out", "lm", "--overwrite")
+
+
+def test_a_lora_on_a_stopped_lora_on_a_stopped_pretraining_resumes_and_loads_without_either(corpus, lora, monkeypatch):
+    last = [*lora, "--model", "middle", "--out", "last", "--overwrite"]
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        run("pretrain", corpus, *MICRO, "--steps", 2, "--out", "lm", status=130)
+        run(*lora, "--model", "lm", "--out", "middle", status=130)
+        run(*last, status=130)
+    shutil.rmtree("lm")
+    shutil.rmtree("middle")
+    finished = run_json(*last)
+    Path("last").rename("moved")
+    assert run_json("eval", "moved")["metrics"] == finished["metrics"]
+    assert "is a LoRA on" in error_of("export", "moved", "--out", "moved/checkpoints/start", "--overwrite")

@@ -19,9 +19,9 @@ from tests.support import error_of, run, sets, write_task
 TEXTS = ["  the cat is kind. ", "\n\nthe dog  is\r\n\n    grim.\n", "the mill  was grim. " * 30, "\u00a0</s> the road"]
 DECODERS = {
     "spaces as tokens": {"family": "gpt_neox", "added": ["    ", "  "]},
-    "line ends as tokens": {"family": "gemma", "added": ["\n", "\n\n"], "normalized": False},
+    "line ends as tokens": {"family": "gemma", "added": ["\n", "\n\n"], "normalized": False, "adds_start": True},
     "a normalizer of its own": {"family": "qwen2"},
-    "metaspace": {"family": "llama", "metaspace": True},
+    "metaspace": {"family": "llama", "metaspace": True, "adds_start": True},
 }
 
 

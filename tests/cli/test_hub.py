@@ -1,6 +1,7 @@
 """Downloads, against a stand-in for the Hub that serves files by name and has no listing."""
 
 import hashlib
+import json
 import shutil
 import socket
 import ssl
@@ -12,7 +13,7 @@ import huggingface_hub
 import pytest
 import transformers as hf
 
-from tests.support import MICRO, error_of, run, run_json
+from tests.support import MICRO, error_of, run, run_json, stop_at, weights_of, write_task
 
 GREEDY = ["the cat", "--temperature", 0, "--max-new-tokens", 9]
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -109,7 +110,20 @@ def second_commit(hub, corpus, tmp_path):
     hub.commits[SECOND] = tmp_path / "served-later"
 
 
-def test_a_revision_is_a_branch_or_a_commit(hub, second_commit, corpus):
+def move_main_on(hub):
+    """As happens when another program fetches the model again."""
+    hub.branches["main"] = SECOND
+    for path in hub.commits[SECOND].iterdir():
+        huggingface_hub.hf_hub_download("someone/model", path.name)
+
+
+def edit_json(path, change):
+    values = json.loads(Path(path).read_text())
+    change(values)
+    Path(path).write_text(json.dumps(values))
+
+
+def test_a_revision_is_a_branch_or_a_commit_and_the_run_records_which_commit(hub, second_commit, corpus):
     hub.branches["step-2"] = SECOND
     names = ["served", "later", "someone/model", "someone/model@step-2", f"someone/model@{SECOND}"]
     Path("text.txt").write_text("the cat is good.")
@@ -117,6 +131,34 @@ def test_a_revision_is_a_branch_or_a_commit(hub, second_commit, corpus):
     assert first != second and served == [first, second, second]
     assert "no such revision" in error_of("generate", "someone/model@step-3")
     run("pretrain", corpus, *MICRO, "--steps", 1, "--tokenizer", "someone/model@step-2")
+
+    file = write_task("a.csv", "classification", 20)
+    run("finetune", "--train", file, "--model", "someone/model@step-2", "--steps", 1, "--out", "run")
+    assert json.loads(Path("run/run.json").read_text())["inputs"]["model_commit"] == SECOND
+    run("export", "run", "--out", "stock")
+    card = Path("stock/README.md").read_text()
+    assert "\nbase_model: someone/model\n" in card and f"someone/model@{SECOND}" in card
+
+
+@pytest.mark.parametrize("has_commit", [True, False], ids=["recorded", "as version 0.2 wrote it"])
+def test_a_lora_resumes_and_loads_after_main_has_moved_on(hub, second_commit, monkeypatch, has_commit):
+    file = write_task("a.csv", "classification", 20)
+    command = ["finetune", "--train", file, "--model", "someone/model", "--lora", 2, "--steps", 2, "--overwrite"]
+    result = run_json(*command, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        run(*command, "--out", "stopped", status=130)
+    move_main_on(hub)
+    if has_commit:  # then not even the cache is needed
+        shutil.rmtree(f"cache/models--someone--model/snapshots/{FIRST}")
+    else:
+        edit_json("unbroken/config.json", lambda config: config.pop("base_commit"))
+        edit_json("stopped/run.json", lambda record: record["inputs"].pop("model_commit"))
+    assert run_json("eval", "unbroken")["metrics"] == result["metrics"]
+    assert "Resuming from step 1 " in run(*command, "--out", "stopped").stderr
+    assert weights_of("stopped") == weights_of("unbroken")
+    run(*command, "--out", "stopped")  # a new run takes today's main
+    assert json.loads(Path("stopped/config.json").read_text())["base_commit"] == SECOND
 
 
 @pytest.mark.parametrize(
