@@ -138,6 +138,8 @@ def _write_model(model: Any, with_head: bool, folder: Path) -> str:
         with without_progress_bars():
             return stock.write_decoder(model.transformer, model.config, head, folder)
     weights = stock.weights_to_stock(model.state_dict(), model.config)
+    if with_head and "lm_head.weight" in weights:  # a classifier has no place for it, and fine-tuning again needs it
+        save_file({"lm_head.weight": weights.pop("lm_head.weight")}, folder / hub.OUTPUT_LAYER_FILE)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     stock_config = stock.config_to_stock(model.config)
     with _writing(folder / "config.json"):
@@ -175,6 +177,11 @@ def _check_has_stock_form(stored: StoredModel, with_head: bool) -> None:
         raise UsageError(
             f"{stored.name} is an LSTM, which has no stock equivalent. It loads after `import gptcli.model`."
         )
+    if setting := stock.setting_without_stock_form(config, with_head):
+        way_out = "It loads after `import gptcli.model`."
+        if not stock.setting_without_stock_form(config, with_head=False):
+            way_out = "Use `gptcli predict`, or export it without the head by adding --language-model."
+        raise UsageError(f"{stored.name} has {setting}, which has no stock equivalent. {way_out}")
     is_regression = config.problem_type == "regression"
     is_plain = config.task_format in ("classification", "entailment") and stock.has_stock_classifier(config)
     if with_head and (is_regression or not is_plain):

@@ -34,8 +34,10 @@ from gptcli.system.hardware import Hardware
 
 KEPT_START = "checkpoints/start"
 _SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "lstm_units", "n_inner")
+# Older fingerprints were made without these, so each counts only where it differs from this value.
+_LATER_SHAPE = {"activation": "gelu", "positions": "learned", "tie_embeddings": True, "pooling": "last"}
 _OF_TASK = {"id2label", "label2id", "problem_type", "task_format", "target_mean", "target_std", "class_weights"}
-_OF_TASK |= {"architectures", "lora_rank", "base_model", "base_commit", "base_fingerprint"}
+_OF_TASK |= {"prompt", "pooling", "architectures", "lora_rank", "base_model", "base_commit", "base_fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class StoredModel:
         shape = [getattr(self.config, key) for key in _SHAPE]
         if self.config.stock:
             shape.append(self.config.stock)
+        for key, usual in _LATER_SHAPE.items():
+            if (value := getattr(self.config, key)) != usual:
+                shape.append({key: value})
         return fingerprint([shape, self.tokenizer.fingerprint])
 
     @cached_property
@@ -111,7 +116,7 @@ class StoredModel:
         way_out = "If it has moved, correct base_model in config.json."
         place = str(self.folder / name) if name == KEPT_START else name
         try:
-            base = _find_as_it_was(place, getattr(self.config, "base_commit", None), self.config.base_fingerprint)
+            base = _find_as_it_was(place, self.config.base_commit, self.config.base_fingerprint)
         except UsageError as error:
             raise UsageError(f"{needs}. {way_out}\n{error}") from error
         if base.fingerprint != self.config.base_fingerprint:
@@ -138,7 +143,7 @@ class StoredModel:
             raise UsageError(f"{self.name} lacks {missing[0]}, a part of its weights. Copy or download it again.")
         for path in files:
             refuse_lfs_pointer(path)
-        return [*files, *self.folder.glob(hub.OUTPUT_LAYER_FILE)] if self.is_stock and self.config.stock else files
+        return [*files, *self.folder.glob(hub.OUTPUT_LAYER_FILE)] if self.is_stock else files
 
     def weights(self) -> dict[str, Tensor]:
         if self.is_stock and self.config.stock:
@@ -147,14 +152,18 @@ class StoredModel:
         weights = load(self.unfinished.weights) if self.unfinished else {}
         for path in [] if self.unfinished else self.weight_files():
             try:
-                weights |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+                weights |= (
+                    torch.load(path, "cpu", weights_only=True)
+                    if path.suffix == ".bin"
+                    else load_file(path, backend="pread")
+                )
             except Exception as error:
                 raise UsageError(
                     f"{path} is damaged, or holds more than plain tensors. Restore or download it again."
                 ) from error
         if self.config.lora_rank:
             return self._merged_with_base(weights)
-        return stock.weights_from_stock(weights, self.name) if self.is_stock else weights
+        return stock.weights_from_stock(weights, self.name, self.config.tie_embeddings) if self.is_stock else weights
 
     def keep_copy(self, folder: Path) -> None:
         """Write an unfinished run's model as it was found, for a run that starts from it."""
@@ -271,9 +280,7 @@ def find_start(
         weights = Unfinished(inputs.model_step, 0, model.weight_files()[0].read_bytes())
         model = replace(model, name=str(name), unfinished=weights)
     elif hub.could_be_hub_model(str(name)):
-        model = _find_as_it_was(
-            str(name), getattr(inputs, "model_commit", None), earlier.fingerprints.get("starting model"), to_train_on
-        )
+        model = _find_as_it_was(str(name), inputs.model_commit, earlier.fingerprints.get("starting model"), to_train_on)
     else:
         return find_model(name, to_train_on)
     starts_anew = overwrite and differences(earlier, identity_with(model))

@@ -23,10 +23,14 @@ _OPENAI_NAMES = {"wte": "tokens_embed", "wpe": "positions_embed"}
 _TRANSPOSED = re.compile(r"\.(c_attn|c_proj|c_fc)\.weight$")
 _CONSTANT_BUFFERS = re.compile(r"\.attn\.(bias|masked_bias)$|position_ids$")
 _SHAPE_FIELDS = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "layer_norm_epsilon")
-_CARRIED_FIELDS = ("pretraining_tokens", "finetune_lr")
+_CARRIED_FIELDS = ("pretraining_tokens", "finetune_lr", "tie_embeddings")
+_ACTIVATION_KEYS = {"post": "afn", "pre": "activation_function"}
+# Ours by their stock names. Our GELU is the tanh form, which GPT-2 does not call "gelu".
+_ACTIVATIONS = {
+    "post": {"gelu": "gelu", "relu": "relu", "silu": "silu"},
+    "pre": {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "silu", "relu2": "squared-relu"},
+}
 _SUPPORTED_VALUES = {
-    "afn": ("gelu",),
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
@@ -34,30 +38,49 @@ _SUPPORTED_VALUES = {
 
 
 def config_from_stock(stock: dict[str, Any], name: str) -> GptcliConfig:
-    for key, supported in _SUPPORTED_VALUES.items():
+    norm = NORM_OF_TYPE[stock["model_type"]]
+    activation_key, activations = _ACTIVATION_KEYS[norm], _ACTIVATIONS[norm]
+    for key, supported in (_SUPPORTED_VALUES | {activation_key: tuple(activations)}).items():
         if stock.get(key, supported[0]) not in supported:
-            raise UsageError(f"{name} has {key}={stock[key]}, and gptcli's model has only {key}={supported[0]}.")
+            known = " or ".join(map(str, supported))
+            raise UsageError(f"{name} has {key}={stock[key]}, and gptcli's model has only {key}={known}.")
     fields: dict[str, Any] = {"vocab_size": 50257, "n_positions": 1024} if stock["model_type"] == "gpt2" else {}
     fields |= {key: stock[key] for key in (*_SHAPE_FIELDS, *_CARRIED_FIELDS, "n_inner") if key in stock}
-    return GptcliConfig(norm=NORM_OF_TYPE[stock["model_type"]], **fields)
+    if activation_key in stock:
+        fields["activation"] = activations[stock[activation_key]]
+    return GptcliConfig(norm=norm, **fields)
 
 
-def weights_from_stock(stock: dict[str, Tensor], name: str) -> dict[str, Tensor]:
+def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool = True) -> dict[str, Tensor]:
     """Rename every tensor. One that has no place in our model keeps a name that loading then refuses."""
     weights = {}
     for key, tensor in stock.items():
-        if _CONSTANT_BUFFERS.search(key) or key == "lm_head.weight":
+        if _CONSTANT_BUFFERS.search(key) or (key == "lm_head.weight" and is_tied):
             continue
         if key != "score.weight":
             key = "transformer." + key.removeprefix("transformer.")
         for ours, theirs in _OPENAI_NAMES.items():
             key = key.replace(theirs, ours)
         weights[key] = tensor.T if _TRANSPOSED.search(key) else tensor
-    if (output := stock.get("lm_head.weight")) is not None:
+    if is_tied and (output := stock.get("lm_head.weight")) is not None:
         embeddings = weights.setdefault("transformer.wte.weight", output)
         if not torch.equal(output, embeddings):
             raise UsageError(f"{name} has an output layer apart from its embeddings, and gptcli's model ties them.")
     return weights
+
+
+def setting_without_stock_form(config: GptcliConfig, with_head: bool) -> str | None:
+    """Return a setting of the model that the stock classes cannot express, if it has one."""
+    if config.backbone == "transformer":
+        if config.positions == "rotary":
+            return "positions=rotary"
+        if config.activation not in _ACTIVATIONS[config.norm].values():
+            return f"activation={config.activation} with norm={config.norm}"
+        if config.norm == "post" and config.n_inner not in (None, 4 * config.n_embd):
+            return f"ffn_width={config.n_inner} with norm=post"
+    if with_head and config.pooling != "last":
+        return f"pooling={config.pooling}"
+    return None
 
 
 def config_to_stock(config: GptcliConfig) -> dict[str, Any]:
@@ -67,6 +90,9 @@ def config_to_stock(config: GptcliConfig) -> dict[str, Any]:
     stock |= {key: getattr(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     stock |= dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
     stock |= {"model_type": "gpt2", "n_inner": config.n_inner} if is_gpt2 else {"model_type": "openai-gpt"}
+    stock["tie_word_embeddings"] = config.tie_embeddings
+    activations = _ACTIVATIONS[config.norm]
+    stock[_ACTIVATION_KEYS[config.norm]] = next(key for key in activations if activations[key] == config.activation)
     if config.task_format is None:
         return stock | {"architectures": [f"{family}LMHeadModel"]}
     labels = {key: getattr(config, key) for key in ("id2label", "label2id", "problem_type")}
@@ -74,8 +100,11 @@ def config_to_stock(config: GptcliConfig) -> dict[str, Any]:
 
 
 def weights_to_stock(weights: dict[str, Tensor], config: GptcliConfig) -> dict[str, Tensor]:
+    if config.positions == "none":  # the stock classes always add a position's row, so each is zero
+        weights = weights | {"transformer.wpe.weight": torch.zeros(config.n_positions, config.n_embd)}
     stock = {}
     for key, tensor in weights.items():
+        key = key.replace("transformer.lm_head.", "lm_head.")
         if config.norm == "post":
             for ours, theirs in _OPENAI_NAMES.items():
                 key = key.replace(ours, theirs)
