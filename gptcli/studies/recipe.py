@@ -201,7 +201,8 @@ class Study(Recipe):
             label = [f"{key}={value}" for key, value in chosen.items()]
             name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
             spelt[name] = {key: str(value) for key, value in chosen.items()}
-            unpublished: dict[str, Any] = {"title": "", "paper": {}, "paper_average": None}
+            title = "" if self.tasks else name.replace("pretraining.", "")  # which is then the only stage
+            unpublished: dict[str, Any] = {"title": title, "paper": {}, "paper_average": None}
             found = {key: self._paths.get(f"{key}={value}", value) for key, value in chosen.items()}
             changes = {"name": name} | variant.changed_by(found) | unpublished
             variants.append(variant.model_copy(update=changes) if chosen else variant)

@@ -142,7 +142,13 @@ def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
 
 
 def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
-    caveats = [f'"{claim.claim}" has no verdict: {claim.reason}.' for claim in claims if claim.reason]
+    caveats = []
+    for reason in dict.fromkeys(claim.reason for claim in claims if claim.reason):
+        texts = [claim.claim for claim in claims if claim.reason == reason]
+        if len(texts) > _FEW_CLAIMS:
+            caveats.append(f"{len(texts)} claims have no verdict: {reason}.")
+        else:
+            caveats += [f'"{text}" has no verdict: {reason}.' for text in texts]
     if plan.choice:
         proved_wrong = tuple(unlikely(claim.claim) for claim in claims if claim.is_decided)
         caveats += [forecast for forecast in plan.choice.unanswered if not forecast.startswith(proved_wrong)]

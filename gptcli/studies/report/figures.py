@@ -112,7 +112,10 @@ def _draw_sweep(figure: Any, section: Section, key: str, rows: int) -> None:
             summaries = {
                 v.name: column.summary(v, step) for _, v, step in scores.lines() if places[v.name][0] == others
             }
-            points = [(positions[values[name]], summary) for name, summary in summaries.items() if summary.values]
+            shift = 0 if is_numeric else 0.4 * ((lines.index(others) + 0.5) / len(lines) - 0.5)  # side by side
+            points = [
+                (positions[values[name]] + shift, summary) for name, summary in summaries.items() if summary.values
+            ]
             label = ", ".join(filter(None, [others, column.scored_on]))
             _draw_points(axes, points, color=colour, linestyle=line if is_numeric else "", marker=marker, label=label)
         _draw_references(axes, scores, columns[0])
@@ -176,13 +179,23 @@ def _draw_updates(figure: Any, scores: StudyScores) -> None:
         axes.plot([], [], color=colour, linewidth=4, label=f"{column.title} ({column.scored_on})")
     for title, (line, marker) in zip(runs, cycle(_STYLES)):
         face = "black" if line == "-" else "white"
-        axes.plot([], [], line, color="black", marker=marker, markersize=4, mfc=face, label=fill(title, 26))
+        axes.plot(
+            [],
+            [],
+            line,
+            color="black",
+            marker=marker,
+            markersize=4,
+            mfc=face,
+            label=fill(title, 26, break_long_words=False),
+        )
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
-    axes.set(xlabel="Pretraining updates", ylabel="Relative score (0: chance, 1: see the note)")
+    axes.set(xlabel="Pretraining updates", ylabel="Relative score (0 is chance)")
     steps = sorted({step for snapshots in runs.values() for step, _ in snapshots})
     axes.set_xscale("symlog", linthresh=min(filter(None, steps), default=1), linscale=0.3)  # so that 0 has a place
     axes.set_xticks(steps, [f"{step:,}" for step in steps], rotation=45 if len(steps) > 6 else 0)
     axes.minorticks_off()
+    axes.autoscale(axis="x")  # its margins were those of a linear axis
     figure.legend(loc="outside right center", handlelength=3)
 
 
@@ -200,7 +213,9 @@ def _draw_curves(figure: Any, models: dict[str, list[VariantModel]]) -> None:
         stretches = np.array_split(np.array(entries), min(len(entries) // len(seeds) or 1, 60))
         steps, losses = np.transpose([stretch.mean(axis=0) for stretch in stretches])
         tokens = results[0].tokens
-        axes.plot(steps / results[0].steps * tokens, losses, line, color=colour, label=fill(title, 26))
+        axes.plot(
+            steps / results[0].steps * tokens, losses, line, color=colour, label=fill(title, 26, break_long_words=False)
+        )
         axes.plot(tokens, np.mean([result.val_loss for result in results]), "o", color=colour, markersize=5)
         tops += [losses[len(losses) // 5], *(result.val_loss for result in results)]
     axes.plot([], [], "o", color="black", markersize=5, label="held-out loss at the end")
