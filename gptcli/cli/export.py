@@ -17,7 +17,7 @@ OPTIONS = {
 
 
 def run(flags: o.Flags) -> Output:
-    """Write a stock Transformers folder that loads without gptcli."""
+    """Write a stock Transformers folder that loads without gptcli, and check it against the run."""
     from gptcli.jobs.export import export
 
     result = export(**flags)

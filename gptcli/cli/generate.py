@@ -5,7 +5,7 @@ from gptcli.cli.terminal import Output
 
 EXAMPLES = ('gptcli generate runs/pretrain "It was a dark night" --top-p 0.9 --seed 1',)
 OPTIONS = {
-    "model": o.argument(str, "A run folder, a stock folder or a Hub id."),
+    "model": o.argument(str, "A run folder, a stock folder, or a Hub id with or without @REVISION."),
     "prompt": o.argument(str, "The text to continue.", ""),
     "max_new_tokens": o.option(int, "N", "The most tokens to add.", default=100),
     "temperature": o.option(float, "X", "0 always takes the likeliest token.", default=0.8),

@@ -118,3 +118,13 @@ def test_a_full_disk_names_the_file_and_leaves_nothing(pretrained, monkeypatch, 
     monkeypatch.setattr("gptcli.system.files.flush_to_disk", fail_to_flush)
     error = error_of("export", pretrained, "--out", "stock", status=1)
     assert f"Cannot write {Path('stock', name)}: " in error and "No space" in error and not Path("stock").exists()
+
+
+def test_a_full_disk_names_the_tokenizer_of_a_run(pretrained, monkeypatch):
+    def fail_to_flush(path):
+        if path.name.endswith(".tokenizer.json"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("gptcli.system.files.flush_to_disk", fail_to_flush)
+    command = ["finetune", "--train", write_task("a.csv", "classification", 20), "--model", pretrained, "--out", "run"]
+    assert f"{Path('run', 'tokenizer.json')}: No space" in error_of(*command, status=1)

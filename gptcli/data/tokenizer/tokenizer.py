@@ -126,7 +126,7 @@ class Tokenizer:
         """Add the paper's three tokens to the vocabulary, and wrap texts in them."""
         backend = self._copy_of_backend()
         backend.add_special_tokens(list(TASK_TOKENS))
-        start, delimiter, extract = map(backend.token_to_id, TASK_TOKENS)
+        start, delimiter, extract = _task_ids(backend)
         return self._wrapping_with(backend, Wrapping((*self.text_opening, start), (delimiter,), (extract,)))
 
     def with_prompt(self, before: str, between: str, after: str) -> Self:
@@ -187,8 +187,7 @@ class Tokenizer:
     @property
     def task_ids(self) -> tuple[int, ...]:
         """The ids of the paper's three tokens, or none if the vocabulary lacks them."""
-        ids = tuple(map(self._backend.token_to_id, TASK_TOKENS))
-        return () if None in ids else ids
+        return _task_ids(self._backend)
 
     @cached_property
     def size(self) -> int:
@@ -203,6 +202,11 @@ class Tokenizer:
         merges = json.loads(self._backend.to_str())["model"].get("merges", [])
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
         return fingerprint([self._backend.get_vocab(), pairs, self.encode([_PROBE]), self.end_of_text])
+
+
+def _task_ids(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
+    ids = tuple(number for number in map(backend.token_to_id, TASK_TOKENS) if number is not None)
+    return ids if len(ids) == len(TASK_TOKENS) else ()
 
 
 def well_formed(text: str) -> str:
