@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
@@ -9,10 +10,10 @@ from pathlib import Path
 
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables.cells import MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
+from gptcli.tables.cells import BEFORE_FORMULA, MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
 from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, numbered_columns, sample_rows, table_of_rows
 from gptcli.tables.table import Table
-from gptcli.tables.text import open_text
+from gptcli.tables.text import TABLE_SUFFIXES, open_text
 from gptcli.tables.tsv import split_tsv
 
 _SEPARATORS = ",;\t|"
@@ -21,6 +22,7 @@ _OPEN_QUOTE = (
     'Put quotes around the whole field, and write each quote mark inside it twice ("").'
 )
 _MAX_LINE_CHARACTERS = 2 * MAX_FIELD_CHARACTERS
+_OUR_HEADER = re.compile(r".*[,;\t]prediction")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)  # Excel's way to name the separator.
 
 
@@ -39,7 +41,7 @@ def open_delimited(
     if named := reading.separator or (declared and declared[1]):
         separators = [named]
     elif suffix in (".tsv", ".tab"):
-        separators = list("\t" if quotes_are_text else "\t,;|")
+        separators = list("\t" if quotes_are_text or "\t" in start.partition("\n")[0] else "\t,;|")
     elif reading.no_header and suffix != ".csv":  # Tabs win a tie, so that quote marks never join plain lines.
         separators = list("\t,;|")
     else:
@@ -47,6 +49,10 @@ def open_delimited(
     notes: list[str] = []
 
     def split(separator: str, width: int | None) -> Iterator[RawRow]:
+        rows = split_lines(separator, width)
+        return map(_without_apostrophes, rows) if _OUR_HEADER.match(start) else rows
+
+    def split_lines(separator: str, width: int | None) -> Iterator[RawRow]:
         lines = _read_lines(path, reading.encoding, skip_first=bool(declared))
         if separator == " ":  # a label, and then the text with all its spaces
             return (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
@@ -69,7 +75,27 @@ def open_delimited(
     notes[:] = table.notes
     table.notes = notes
     table.decimal_comma_likely = separator == ";"
+    table.separator_doubt = _separator_doubt(start, separator, may_be_spaces=suffix not in TABLE_SUFFIXES)
     return table
+
+
+def _without_apostrophes(row: RawRow) -> RawRow:
+    """Undo what the writer does to keep a spreadsheet from running a text as a formula."""
+    return row._replace(cells=[BEFORE_FORMULA.sub("", str(cell)) for cell in row.cells])
+
+
+def _separator_doubt(start: str, separator: str, *, may_be_spaces: bool) -> str:
+    """Advise another separator only if the file's first lines show it."""
+    if re.search(r"(?m)(^|[,;])'[^\n\"]*[,;][^\n\"]*'([,;]|$)", start):
+        return "Some texts are in single quotes, which do not hold a field together. Save it with double quotes."
+    lines = [line for line in start.split("\n")[:SAMPLE_ROWS] if line.strip()]
+    marks = Counter(mark for line in lines for mark in set(re.findall(r"[^\w\s.,:!?'\"()-]+|::+", line)))
+    if common := [mark for mark, count in marks.items() if count > 0.9 * len(lines) and separator not in mark]:
+        return f"If {common[0]} separates the columns, add --separator {shlex.quote(common[0])}."
+    first_words = {line.split()[0] for line in lines[1:]}
+    if may_be_spaces and separator != " " and 1 < len(first_words) <= len(lines) / 2:
+        return "If each line begins with its label, add --separator space --no-header."
+    return ""
 
 
 def _read_lines(path: Path, encoding: str | None, skip_first: bool) -> Iterator[str]:

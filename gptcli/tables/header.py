@@ -144,18 +144,17 @@ def _name_columns(header: RawRow, below: list[RawRow]) -> dict[int, str]:
 def _width_fault(cells: Sequence[object], names: dict[int, str], separator: str | None) -> str | None:
     """Say why a row would lose a cell, or seems to lack one."""
     filled = [position for position, cell in enumerate(cells) if not is_blank(cell)]
-    other_separator = f" If the separator is not {separator!r}, name it with --separator."
     if extra := [position for position in filled if position not in names]:
         way_out = "Name that column in the header."
         if separator:
-            way_out = "Put double quotes around a text with a separator." + other_separator
+            way_out = "Put double quotes around a text with a separator."
         return (
             f"field {extra[0] + 1}, {excerpt(cell_text(cells[extra[0]]))}, is outside the table's "
-            f"{len(names)} column{'s' * (len(names) > 1)}. {way_out}"
+            f"{len(names)} column(s). {way_out}"
         )
     if filled and separator and len(cells) <= max(names):
         return (
             f"the row has {len(cells)} of the table's {max(names) + 1} fields. "
-            f"Add the missing ones, or put double quotes around a text with a line break.{other_separator}"
+            "Add the missing ones, or put double quotes around a text with a line break."
         )
     return None

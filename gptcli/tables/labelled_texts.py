@@ -10,7 +10,8 @@ from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 from gptcli.tables.table import Row, Table
 from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
 
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:\s+(?:,\s+)?|$)")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:\s*,\s+|,(?=__label__)|\s+|$)")
+_LABEL_UP_TO_TAB = re.compile(r"__label__([^\t]+?)[ ,]*+(?:\t|$|(?=__label__))")
 _CODED_LABEL = re.compile(r"([+-]?\d{1,3}|[A-Z]+:\w+) ++(?![|;,@]+ )(?=[^\t]+$)")  # a mark there is a separator
 _FEWEST_LINES = 10
 _SAMPLE_LINES = 100
@@ -24,23 +25,32 @@ def label_pattern(path: Path, reading: Reading, is_named_as_table: bool) -> re.P
     lines = list(filter(None, map(str.strip, starts)))
     if is_named_as_table:  # so it is one, unless it has nothing but fastText's labels and a text
         is_fasttext = all(_FASTTEXT_LABEL.match(line) and line.count("\t") < 2 for line in lines)
-        return _FASTTEXT_LABEL if lines and is_fasttext and not reading.no_header else None
+        return _fasttext_pattern(lines) if lines and is_fasttext and not reading.no_header else None
     if 2 * sum(bool(_FASTTEXT_LABEL.search(line)) for line in lines) > len(lines):
-        return _FASTTEXT_LABEL
+        return _fasttext_pattern(lines)
     codes = [match[1] for line in lines if (match := _CODED_LABEL.match(line))]
     is_coded = len(codes) == len(lines) >= _FEWEST_LINES and len(set(codes)) <= len(codes) * 0.6
     return re.compile(f"^{_CODED_LABEL.pattern}") if is_coded else None
+
+
+def _fasttext_pattern(lines: list[str]) -> re.Pattern[str]:
+    """A label may hold spaces if a tab sets it off. Unlike the start of a text, it then comes again in other lines."""
+    labels = [label for line in lines if "\t" in line for label in _LABEL_UP_TO_TAB.findall(line)]
+    spaced = [label for label in labels if " " in label]
+    has_tabs = sum("\t" in line for line in lines) > 0.9 * len(lines)
+    return _LABEL_UP_TO_TAB if has_tabs and len(set(spaced)) < 0.9 * len(spaced) else _FASTTEXT_LABEL
 
 
 def open_labelled_lines(path: Path, reading: Reading, pattern: re.Pattern[str]) -> Table:
     def rows() -> Iterator[Row]:
         with open_text(path, reading.encoding) as stream:
             for number, line in enumerate(map(str.strip, stream), 1):
+                line = line.replace(",__label__", " __label__")
                 labels = pattern.findall(line)
                 label = labels if len(labels) > 1 else "".join(labels)
                 yield Row(number, {"label": label, "text": pattern.sub("", line).strip()})
 
-    return Table(path, ["label", "text"], rows, has_guessed_labels=pattern is not _FASTTEXT_LABEL)
+    return Table(path, ["label", "text"], rows, has_guessed_labels="__label__" not in pattern.pattern)
 
 
 def open_class_folders(path: Path, reading: Reading) -> Table:

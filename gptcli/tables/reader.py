@@ -54,6 +54,8 @@ def _open_file(
     if signature == b"\xd0\xcf\x11\xe0":
         raise UsageError(f"{path} is an xls workbook, or has a password. Save it as xlsx or CSV, with no password.")
     suffix = content_suffix(path)
+    if suffix in (".yml", ".yaml", ".toml", ".xml", ".html", ".arff") and not reading.separator:
+        raise UsageError(f"{path} is a {suffix} file, which is not a table. Save its rows as CSV or JSON Lines.")
     with open_text(path, reading.encoding) as stream:
         start = stream.read(4_096)
     if suffix in (".json", ".jsonl", ".ndjson") or (re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', start) and not header):

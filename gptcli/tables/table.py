@@ -45,6 +45,7 @@ class Table:
     spells_out_rows: bool = False  # a blank row is an empty record, and not a gap in the layout
     has_header_row: bool = False  # its names come from a row that might have been data
     header_doubt: str = ""  # what to say if that is likely
+    separator_doubt: str = ""  # what to say if its lines look as if they should be split another way
     title: str | None = None  # the first row, if it was skipped as a title
     has_guessed_labels: bool = False  # the first word of each line was taken as its label
     skipped: dict[object, str] = field(default_factory=dict)  # the bad rows that were left out, and why
@@ -57,6 +58,7 @@ class Table:
     def map(self, use: Callable[[Row], T]) -> Iterator[T]:
         """Use each row that is not blank. A row is bad if it cannot be read, or if `use` raises BadRow."""
         faults: list[tuple[Row, BadRow]] = []
+        has_good_row = False
         for row in self._filled_rows():
             try:
                 self._check(row)
@@ -66,17 +68,21 @@ class Table:
                     self.skipped[row.line, row.item] = str(error)
                     if row.fault:
                         self.unreadable.add((row.line, row.item))
-                elif len(faults := [*faults, (row, error)]) > _MOST_LINES_NAMED:
+                elif len(faults) <= _MOST_LINES_NAMED:
+                    faults.append((row, error))
+                elif has_good_row:
                     break
                 continue
+            has_good_row = True
             if not faults:  # after one, the rest is read only to name the others
                 yield used
         if faults:
             others = ", ".join(str(row.item or row.line) for row, _ in faults[1:])
             more = " and maybe more" * (len(faults) > _MOST_LINES_NAMED)
             also = f"Also bad: {self.unit} {others}{more}. " if others else ""
-            way_out = "To leave such rows out, add --skip-bad-rows." if self.may_skip_rows else ""
-            raise UsageError(f"{faults[0][1]}\n{also}{way_out}".strip())
+            doubt = f"{self.separator_doubt} ".lstrip() if faults[0][0].fault else ""
+            skip = "To leave such rows out, add --skip-bad-rows." if self.may_skip_rows and has_good_row else ""
+            raise UsageError(f"{faults[0][1]}\n{also}{doubt}{skip}".strip())
 
     def bad(self, row: Row, cause: str) -> BadRow:
         return BadRow(f"{self.where(row)}: {cause}")
@@ -99,7 +105,7 @@ class Table:
             else:
                 blank_rows += 1
         if blank_rows:
-            self.note(f"{self.path}: skipped {blank_rows:,} blank row{'s' * (blank_rows > 1)}.")
+            self.note(f"{self.path}: skipped {blank_rows:,} blank row(s).")
 
     def _check(self, row: Row) -> None:
         if row.fault:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables.cells import ClassName
+from gptcli.tables.cells import ClassName, plain_value
 from gptcli.tables.table import Row, Table
 
 
@@ -64,7 +64,7 @@ def open_in_memory(data: Any, reading: Reading) -> Table:
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         raise UsageError(f"Give a file, a list of rows, a DataFrame or a Dataset, not a {type(data).__name__}.")
-    items = list(map(_plain, data))
+    items = list(map(plain_value, data))
     if not items:
         raise UsageError("There are no rows.")
     records = list(map(_cells, items))
@@ -75,21 +75,14 @@ def open_in_memory(data: Any, reading: Reading) -> Table:
             named = {name: _name_classes(record[name], names[name]) for name in names}
             yield Row(number, dict.fromkeys(columns) | record | named)
 
-    reading = reading.model_copy(update={"no_header": isinstance(items[0], list | tuple)})
+    reading = reading.model_copy(update={"no_header": isinstance(items[0], list)})
     return Table(Path("data"), columns, rows, unit="row", reading=reading, keeps_blank_rows=True)
 
 
 def _cells(item: object) -> dict[str, object]:
-    if isinstance(item, Mapping):
-        return {str(name): _plain(cell) for name, cell in item.items()}
-    if isinstance(item, list | tuple):
-        return {str(number): _plain(cell) for number, cell in enumerate(item, 1)}
-    return {"text": item}
-
-
-def _plain(value: Any) -> object:
-    """NumPy's arrays and numbers become Python's."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(item, list):
+        return {str(number): cell for number, cell in enumerate(item, 1)}
+    return item if isinstance(item, dict) else {"text": item}
 
 
 def _name_classes(cell: object, names: list[str]) -> object:

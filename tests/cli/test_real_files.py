@@ -210,12 +210,12 @@ def test_every_form_of_label_sets(header, spell, names):
     assert read("a.tsv", multi_label=True) == (names, expected)
 
 
-def test_label_sets_are_not_taken_for_numbers_or_classes_in_silence(caplog):
+def test_label_sets_are_not_taken_for_numbers_or_classes_in_silence():
     save("a.tsv", "text\tlabel", [f"{text}\t{','.join(map(str, ids))}" for text, ids in zip(TEXTS, SETS, strict=True)])
     assert "--multi-label" in refusal("a.tsv") and "--regression" in refusal("a.tsv")
     assert read("a.tsv", regression=True)[1][TEXTS[3]] == 3.7
-    read(save("b.tsv", "text\tlabel", [f"{text}\t[1, {n % 2}]" for n, text in enumerate(TEXTS)]))
-    assert "--multi-label" in caplog.text
+    save("b.tsv", "text\tlabel", [f"{text}\t(1, {n % 2})" for n, text in enumerate(TEXTS)])
+    assert "--multi-label" in refusal("b.tsv")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
@@ -375,7 +375,7 @@ def test_joined_ids_are_no_decimals(separator, cells):
     assert not read(save("a.csv", f"text{separator}score", [*lines, f"more{separator}1,1"]))[0]
 
 
-@pytest.mark.parametrize("cells", [["x|y", "y|z"], ["0 1 0", "1 1 0"], ["(0, 1)", "(1, 1)"], ["4", "4 9"]])
+@pytest.mark.parametrize("cells", [["x|y", "y|z"], ["0 1 0", "1 1 0"], ["4", "4 9"]])
 def test_more_forms_of_label_sets_are_pointed_out(cells, caplog):
     read(save("a.tsv", "text\tlabel", [f"{text}\t{cells[n % 2]}" for n, text in enumerate(TEXTS)]))
     assert "--multi-label" in caplog.text

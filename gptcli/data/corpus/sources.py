@@ -19,7 +19,7 @@ from gptcli.settings import Reading
 from gptcli.system import hub, progress
 from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, refuse_lfs_pointer
 from gptcli.tables import cell_text, fold, open_table, write_table
-from gptcli.tables.cells import MAX_FIELD_CHARACTERS
+from gptcli.tables.cells import MAX_FIELD_CHARACTERS, excerpt
 from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Corpus:
             if _is_table(path):
                 table = open_table(path, self.reading, expect=[self.text_column or "text"])
                 column = _text_column(table.columns, self.text_column, str(path))
-                yield from (_blocks_of(cell_text(row.cells.get(column))) for row in table.rows())
+                yield from (_blocks_of(_as_text(row.cells.get(column), column, str(path))) for row in table.rows())
                 if table.skipped and path not in self._reported:
                     self._reported.add(path)
                     table.log_notes()
@@ -96,7 +96,7 @@ class Corpus:
             dataset = _load_dataset(name)
             column = _text_column(dataset.column_names, self.text_column, name)
             for rows in dataset.select_columns(column).iter(batch_size=64):
-                yield from (_blocks_of(cell_text(text)) for text in rows[column])
+                yield from (_blocks_of(_as_text(text, column, name)) for text in rows[column])
 
 
 def find_corpus(
@@ -234,7 +234,8 @@ def _streamed(source: str, text_column: str | None, max_chars: int) -> Path:
         progress.track("Downloading", max_chars) as advance,
     ):
         for row in hub.stream_dataset(*name):
-            text = well_formed(cell_text(row[_text_column(list(row), text_column, source)])[:MAX_FIELD_CHARACTERS])
+            column = _text_column(list(row), text_column, source)
+            text = well_formed(_as_text(row[column], column, source)[:MAX_FIELD_CHARACTERS])
             write([text])
             chars += len(text)
             advance(chars, f"{chars:,} characters")
@@ -270,6 +271,15 @@ def _text_column(columns: list[str], asked: str | None, source: str) -> str:
             f"Name the one to read: {_HOW_TO_NAME_A_FIELD}. If those are a row of data, add --no-header."
         )
     return column
+
+
+def _as_text(cell: object, column: str, source: str) -> str:
+    if isinstance(cell, list | dict | bytes):
+        raise UsageError(
+            f'{source}: the field "{column}" is not text. It holds nested data or bytes, such as '
+            f"{excerpt(cell_text(cell))}. Save each document as one text."
+        )
+    return cell_text(cell)
 
 
 def _blocks_of_file(path: Path, encoding: str | None) -> Iterator[str]:

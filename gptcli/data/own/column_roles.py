@@ -8,23 +8,19 @@ from itertools import islice, pairwise
 from statistics import fmean
 
 from gptcli.data.tasks.examples import Format, text_counts
-from gptcli.data.tasks.labels import BITS, label_key
+from gptcli.data.tasks.labels import LABEL_SHAPES, as_bit, find_missing, is_structure, label_items, label_key
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
 from gptcli.tables.cells import excerpt, number_readings
 from gptcli.tables.header import USUAL_NAMES
 
 _FIRST_ROWS, _SAMPLE_ROWS = 500, 2_000
-_NEEDS_TWO = (
-    "It needs a column of texts and one of labels. If it has them, name the separator, such as --separator @ "
-    "or, for a label before the text, --separator space."
-)
 # The last alternative is the empty name, which pandas gives its index.
 _ID_NAME = re.compile(r"(.* )?(id|idx|index|uid|uuid|guid)( \d+)?|qid \d|no|nr|row|unnamed \d+|index level \d+|")
 _LABEL_NAMES = ({"gold label"}, {"label", "labels"}, {"class", "target"})
 _ANSWER_WORDS = {"answer", "correct", "solution", "gold", "key", "right"}
 LABEL_WORDS = {"label", "labels", "class", "target", "category", "sentiment", "intent", "topic", "emotion", "y"}
-LABEL_WORDS |= {"tags", "categories", "topics", "genres"}
+LABEL_WORDS |= {"tags", "categories", "topics", "genres", "cats"}
 SCORE_WORDS = {"score", "rating", "stars", "similarity", "duplicate"}
 TEXT_WORDS = {
     *("text", "sentence", "review", "comment", "message", "tweet", "content", "body", "document", "utterance"),
@@ -32,6 +28,9 @@ TEXT_WORDS = {
 }
 _TEXT_HEADERS = TEXT_WORDS | {"input", "feedback", "post", "headline", "query", "abstract", "phrase", "remark"}
 _QUESTION_WORDS = {"question", "query", "prompt"}
+_PASSAGE_WORDS = {"passage", "article", "context", "ctx", "story", "text", "paragraph", "document", "premise"}
+_PASSAGE_WORDS |= {"sentence", "content", "body", "background", "scenario", "dialogue", "stem", "q"}
+_EXPLANATION_WORDS = _ANSWER_WORDS | {"rationale", "explanation", "reason", "reasoning", "justification", "feedback"}
 _PAIRS: dict[tuple[str, str], Format | None] = {
     ("premise", "hypothesis"): "entailment",
     ("text", "hypothesis"): "entailment",
@@ -81,6 +80,8 @@ class Profile:
     is_constant: bool
     is_binary: bool
     is_time: bool
+    is_structure: bool  # lists or objects, which are never a text
+    nested_cell: str  # one of its cells, if they are not labels either
 
     def is_named(self, vocabulary: set[str]) -> bool:
         return not vocabulary.isdisjoint(words(self.name))
@@ -93,15 +94,22 @@ def profile_columns(table: Table) -> list[Profile]:
         raise UsageError(f"{table.path} has a header but no rows. Add a row for each example.")
     profiles = []
     for name in table.columns:
-        texts = [text for row in rows if (text := cell_text(row.cells[name]).strip()[:500])]
-        if not texts:
+        cells = [cell for row in rows if cell_text(cell := row.cells[name]).strip() not in ("", "[]", "{}")]
+        if not cells:
             continue
+        # A column that is named as a text may well hold JSON as text.
+        others = [cell for cell in cells if not (isinstance(cell, str) and _is_text_name(name))]
+        structures = [cell for cell in others if isinstance(cell, bytes) or is_structure(cell)]
+        nested = [cell for cell in structures if label_items(cell) is None]
+        texts = [cell_text(cell).strip()[:500] for cell in cells]
+        is_structured = 2 * len(structures) > len(cells)
         distinct = len(set(map(fold, texts)))
         is_counter = len(texts) > 3 and all(
             low.isdecimal() and high.isdecimal() and int(high) - int(low) == 1 for low, high in pairwise(texts)
         )
         is_unnamed_index = name == "column 1" and all(map(str.isdecimal, texts)) and distinct == len(texts)
-        mean_words = fmean(map(_count_words, texts))
+        worded = [" ".join(label_items(cell) or [])[:500] for cell in structures] if is_structured else texts
+        mean_words = fmean(map(_count_words, worded))
         has_id_name = bool(_ID_NAME.fullmatch(_plain(name))) and mean_words < 2
         # A category_id can be the label, and so can any column of a pair whose values repeat.
         may_be_label = not (LABEL_WORDS | SCORE_WORDS).isdisjoint(words(name)) or (
@@ -117,8 +125,10 @@ def profile_columns(table: Table) -> list[Profile]:
                 is_numeric=is_numeric,
                 is_id=(has_id_name or is_counter or is_unnamed_index) and not may_be_label,
                 is_constant=distinct == 1 and len(rows) < _SAMPLE_ROWS,  # A longer file may be sorted by class.
-                is_binary=set(map(label_key, texts)) <= BITS.keys(),
+                is_binary=_are_bits(texts),
                 is_time=not is_numeric and all(map(_is_time, texts)),
+                is_structure=is_structured,
+                nested_cell=cell_text(nested[0]) if 2 * len(nested) > len(cells) else "",
             )
         )
     return profiles
@@ -171,6 +181,13 @@ def _are_numbers(texts: list[str]) -> bool:
     return sum(bool(number_readings(text)) for text in texts) > 0.8 * len(texts)
 
 
+def _are_bits(texts: list[str]) -> bool:
+    """An odd cell makes a bad row, and not a column of another kind."""
+    missing = set(find_missing(set(texts)))
+    bits = [as_bit(text) for text in texts if text not in missing]
+    return bool(bits) and bits.count(None) <= 0.1 * len(bits) and len(set(map(label_key, texts))) <= 4 + len(missing)
+
+
 def _is_time(text: str) -> bool:
     return sum(map(str.isdecimal, text)) >= 4 and not re.search(r"[^\W\d]", _TIME_WORDS.sub("", text))
 
@@ -201,44 +218,75 @@ def find_choice_columns(names: Sequence[str]) -> list[str]:
     return found[0] if len(found) == 1 else []
 
 
+def refuse_nested(table: Table, profiles: list[Profile], labels: list[str], choices: list[str]) -> None:
+    """Refuse a table whose label is nested data, or that lacks a text or a label unless they are inside such data."""
+    nested = [column for column in profiles if column.nested_cell and column.name not in choices]
+    has_label = labels or any(column.is_named(LABEL_WORDS) and not column.nested_cell for column in profiles)
+    as_label = [each for each in nested if each.name in labels or (_is_label_name(each.name) and not has_label)]
+    if as_label:
+        cell = excerpt(as_label[0].nested_cell)
+        raise UsageError(f'{table.path}: column "{as_label[0].name}" holds {cell}. {LABEL_SHAPES}')
+    usable = [column for column in profiles if column not in nested and not (column.is_id or column.is_time)]
+    usable = [column for column in usable if not column.is_constant or column.name in labels]
+    if nested and (len(usable) < 2 or not any(column.mean_words and not column.is_structure for column in usable)):
+        column = max(nested, key=lambda column: column.distinct)
+        raise UsageError(
+            f'{table.path}: column "{column.name}" holds nested data or bytes, such as {excerpt(column.nested_cell)}, '
+            "which are not read. Save the text and the label as plain columns of their own."
+        )
+
+
+def _is_label_name(name: str) -> bool:
+    return _plain(name) in ("label", "labels", "tags", "cats")
+
+
 def choose_label_set_columns(free: list[Profile]) -> list[str]:
     """Return the 0/1 columns, if there are several and no other column is named as the labels."""
     binary = [column.name for column in free if column.is_binary]
-    has_named = any(_plain(column.name) in ("label", "labels", "tags") and not column.is_binary for column in free)
+    has_named = any(_is_label_name(column.name) and not column.is_binary for column in free)
     return binary if len(binary) > 1 and not has_named else []
 
 
-def choose_label_column(table: Table, free: list[Profile], *, has_texts: bool, has_choices: bool) -> str:
-    """Pick the label among the columns that have no role yet. `has_texts`: the user has named the texts."""
+def choose_label_columns(table: Table, free: list[Profile], texts: list[str], choices: list[str]) -> list[str]:
+    """Pick the label, or its one-hot columns, among those without a role. `texts` are those named by flags."""
+    has_texts, has_choices = bool(texts), bool(choices)
     for names in _LABEL_NAMES:
         named = [column for column in free if _plain(column.name) in names]
         if len(named) == 1:
-            return named[0].name
+            return [named[0].name]
     if len(free) + has_texts < 2:
-        raise ambiguity(table, "which column holds the label", _NEEDS_TWO)
+        way_out = f"It needs a column of texts and one of labels. {table.separator_doubt}".strip()
+        raise ambiguity(table, "which column holds the label", way_out)
     if has_texts and len(free) == 1:
-        return free[0].name
+        return [free[0].name]
     varied = [column for column in free if not column.is_constant]
     if len(free) > 2 and len(varied) + has_texts >= 2:
         free = varied
     if len(free) == 2 and not has_texts and not has_choices:
-        return _choose_from_two(table, free)
+        return [_choose_from_two(table, free)]
     short = [column for column in free if column.is_numeric or not _is_text(column, free)]
     short = [column for column in short if not column.is_time] or short
     named = [column for column in free if has_choices and column.is_named(_ANSWER_WORDS)]
     named = named or [column for column in short if column.is_named(LABEL_WORDS | SCORE_WORDS)]
     candidates = named or short
-    if len(candidates) != 1:
-        all_at_once = " For all the 0/1 columns, add --multi-label." * (sum(column.is_binary for column in free) > 1)
-        way_out = f"Name the one to predict with --label-column.{all_at_once}"
-        raise ambiguity(table, "which column holds the label", way_out)
-    return candidates[0].name
+    names = [column.name for column in candidates]
+    if len(names) == 1 or (names and not has_choices and _are_one_hot(table, names)):
+        return names
+    way_out = "Name the one to predict with --label-column."
+    if not has_choices and sum(column.is_binary for column in free) > 1:
+        way_out += " For all the 0/1 columns, add --multi-label."
+    raise ambiguity(table, "which column holds the label", way_out)
+
+
+def _are_one_hot(table: Table, names: list[str]) -> bool:
+    rows = ([as_bit(cell_text(row.cells[name])) for name in names] for row in table.rows())
+    return all(bits.count(1) == 1 and None not in bits for bits in rows)
 
 
 def _choose_from_two(table: Table, pair: list[Profile]) -> str:
     def likeness_to_text(column: Profile) -> tuple[float, ...]:
         by_name = column.is_named(TEXT_WORDS) - column.is_named(LABEL_WORDS)
-        return not column.is_numeric, column.distinct, by_name, column.mean_characters
+        return not (column.is_numeric or column.is_structure), column.distinct, by_name, column.mean_characters
 
     label, text = sorted(pair, key=likeness_to_text)
     if likeness_to_text(label) == likeness_to_text(text):
@@ -256,7 +304,11 @@ def _is_text(column: Profile, among: list[Profile]) -> bool:
 
 def choose_text_columns(table: Table, free: list[Profile], format: Format | None) -> list[str]:
     """Pick the one or two text columns among those that have no role yet."""
+    if not (free := [column for column in free if not column.is_structure]):
+        raise ambiguity(table, "which column holds the text", "It needs a column of plain texts. A list is not one.")
     worded = [column for column in free if not column.is_numeric and not column.is_time] or free
+    if format == "multiple-choice":  # an explanation gives the answer away
+        worded = [column for column in worded if not column.is_named(_EXPLANATION_WORDS)] or worded
     texts = [column for column in worded if _is_text(column, free)]
     named = [column for column in texts if column.is_named(TEXT_WORDS)]
     is_pair = format in ("entailment", "similarity")
@@ -264,15 +316,19 @@ def choose_text_columns(table: Table, free: list[Profile], format: Format | None
         return pair
     if named and not is_pair:  # Beside a column called "text", an author's name is not a second text.
         texts = [column for column in texts if column in named or (column.mean_words >= 3 and not column.is_constant)]
+    is_joined = format == "classification" and (len(texts) == 2 or texts == named != [])
     if len(texts) < 1 + is_pair:
         texts = worded
     is_title_and_body = len(texts) == 2 and format_of_pair([column.name for column in texts]) == "classification"
     if format == "classification" and len(named) == 1 and not is_title_and_body:
         texts = named
-    is_joined = format == "classification" and (is_title_and_body or texts == named != [])
-    if len(texts) not in text_counts(format) and not is_joined:
-        raise ambiguity(table, "which columns hold the text", "Name each, in order, with --text-column.")
-    if format == "multiple-choice":
+    if len(texts) not in text_counts(format) and not (is_joined or is_title_and_body):
+        way_out = "Name each, in order, with --text-column. To join more than two, add --format classification too."
+        raise ambiguity(table, "which columns hold the text", way_out)
+    if format == "multiple-choice" and len(texts) == 2:
+        if unknown := [column.name for column in texts if not column.is_named(_PASSAGE_WORDS | _QUESTION_WORDS)]:
+            way_out = "Name the passage, if there is one, and then the question with --text-column."
+            raise ambiguity(table, f'whether the model may read "{unknown[0]}", which might give the answer', way_out)
         texts.sort(key=lambda column: column.is_named(_QUESTION_WORDS))
     return [column.name for column in texts]
 

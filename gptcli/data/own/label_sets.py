@@ -2,42 +2,99 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gptcli.data.tasks.examples import LabelForm
-from gptcli.data.tasks.labels import as_bit, clean_text, count_spellings, split_labels, without_missing
+from gptcli.data.tasks.labels import (
+    JOINER,
+    LABEL_SHAPES,
+    as_bit,
+    clean_text,
+    count_spellings,
+    read_items,
+    split_text,
+    without_missing,
+)
+from gptcli.errors import UsageError
 from gptcli.tables import Table
+from gptcli.tables.cells import excerpt, parse_cell
+
+_USUAL_SEPARATORS = (None, ";", "|")
+_SEPARATORS_ALSO_IN_NAMES = (" ", "#", "/", "+", "&")
+# What is left of a list, an object, a tag or an escape that was not read as one. [BUG] and (0, 10] are names.
+MARKUP = re.compile(
+    r"""
+    [\[{(]\s*['"] | ['"]\s*[\]}] | ^\w?(['"]).*\1$     # quote marks
+    | ^[\[{][^\])}]*$ | ^[^\[({]*[\]}]$                # half a pair of brackets
+    | ^[\[{][^\d.-].*[,:].*[\]}]$ | \D[:=]\ ?[01]\.\d+$  # items, or a weight
+    | </\w+> | \\u[0-9a-f]{4} | .__label__
+    """,
+    re.VERBOSE,
+)
 
 
-def find_label_sets(table: Table, columns: Sequence[str]) -> tuple[LabelForm, list[str]]:
+def find_label_sets(table: Table, column: str, separator: str | None) -> tuple[LabelForm, list[str]]:
     """Return the form of the labels, and their names."""
-    if len(columns) > 1:
-        return "columns", list(columns)
-    cells = [row.cells[columns[0]] for row in table.rows()]
-    has_lists = any(isinstance(cell, list | tuple) or re.search(r"[,;|\[]", clean_text(cell)) for cell in cells)
-    form: LabelForm = "list" if has_lists else "words"
-    sets = [split_labels(cell, form) for cell in cells]
-    counts = without_missing(table, columns[0], count_spellings(table, (item for items in sets for item in items)))
-    lengths = Counter(len(items) for items in sets if items and all(as_bit(item) is not None for item in items))
+    sets = list(filter(None, table.map(lambda row: read_items(table, row, column, separator))))
+    lengths = Counter(len(items) for items in sets if None not in map(as_bit, items))
     length = max(lengths, key=lengths.__getitem__, default=0)
     # The ids 0 and 1 come at most two to a row, so among longer lists a short one is a bad row.
     is_regular = length > 2 or (length == 2 and len(lengths) == 1)
-    if is_regular and 2 * lengths[length] > sum(map(bool, sets)):
+    if is_regular and 2 * lengths[length] > len(sets):
         return "multi-hot", [str(number) for number in range(length)]
-    return form, list(counts)
+    repeating = [items for items in sets if len(set(items)) < len(items)]
+    if 2 * len(repeating) > len(sets):  # as votes do, and tags for each word
+        example = excerpt(", ".join(repeating[0]))
+        raise UsageError(f'{table.path}: column "{column}" repeats values in a row, as in {example}. {LABEL_SHAPES}')
+    counts = count_spellings(table, (item for items in sets for item in items))
+    return "words" if separator == " " else "list", list(without_missing(table, column, counts))
+
+
+def find_separator(table: Table, column: str) -> str | None:
+    """Return what joins a row's labels, or None for the usual marks. It is the one that leaves the fewest labels."""
+    cells = (parse_cell(row.cells[column]) for row in table.rows())
+    texts = sorted({clean_text(cell) for cell in cells if isinstance(cell, str)})
+    separator = _likeliest_separator(texts)
+    if separator in _USUAL_SEPARATORS or _joins_labels(texts, separator):
+        return separator
+    if not (joined := _sharing_parts(texts, separator)) or MARKUP.search(joined[0]):
+        return None
+    raise UsageError(
+        f'Cannot tell whether {excerpt(joined[0])} in column "{column}" of {table.path} is one label or several. For '
+        f"several, add --label-separator {'space' if separator == ' ' else repr(separator)}. "
+        "For one, add --label-separator ';'."
+    )
 
 
 def look_like_sets(labels: Sequence[str]) -> bool:
-    """Tell whether some of these classes are saved lists, or are joined from items that others have too."""
-    sets = [split_labels(label) for label in labels]
-    uses = Counter(item for items in sets for item in set(items))
-    for label, items in zip(labels, sets, strict=True):
-        if len(items) > 1 and (label.startswith("[") or any(uses[item] > 1 for item in items)):
-            return True
-        spaced = label.split()
-        if len(spaced) > 1 and all(word in uses or word.isdecimal() for word in spaced):
-            return True
-    return False
+    """Tell whether some of these classes are joined from items that others have too."""
+    separator = _likeliest_separator(labels)
+    return (
+        bool(_sharing_parts(labels, separator)) if separator in _USUAL_SEPARATORS else _joins_labels(labels, separator)
+    )
+
+
+def _likeliest_separator(texts: Collection[str]) -> str | None:
+    everything = "".join(texts)
+    marks = _USUAL_SEPARATORS if JOINER.search(everything) else _SEPARATORS_ALSO_IN_NAMES
+    candidates = [mark for mark in marks if mark is None or mark in everything] or [None]
+    return min(candidates, key=lambda mark: len({part for text in texts for part in split_text(text, mark)}))
+
+
+def _sharing_parts(texts: Collection[str], separator: str | None) -> list[str]:
+    """Return the texts of several parts, one of which another text has too."""
+    sets = {text: set(split_text(text, separator)) for text in texts}
+    uses = Counter(part for parts in sets.values() for part in parts)
+    return [text for text, parts in sets.items() if len(parts) > 1 and any(uses[part] > 1 for part in parts)]
+
+
+def _joins_labels(texts: Collection[str], separator: str | None) -> bool:
+    """Unlike the words of one name, labels are numbers, or also stand alone, or come in many combinations."""
+    sets = [split_text(text, separator) for text in texts]
+    alone = {parts[0] for parts in sets if len(parts) == 1}
+    if len(sets) > 1.5 * len({part for parts in sets for part in parts}):
+        return True
+    return any(len(parts) > 1 and all(part in alone or part.isdecimal() for part in parts) for parts in sets)
 
 
 def may_be_joined_ids(labels: Sequence[str], *, expects_ids: bool, expects_decimals: bool) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from gptcli.data.own import column_roles
 from gptcli.data.own.column_roles import with_nested_answers
 from gptcli.data.tasks.examples import FileFlags, Layout, text_counts
-from gptcli.data.tasks.labels import count_labels, label_key
+from gptcli.data.tasks.labels import count_labels, first_of, label_key
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.rows import layout_of
 from gptcli.errors import UsageError
@@ -17,7 +17,6 @@ from gptcli.tables.cells import excerpt
 from gptcli.tables.text import detect_encoding
 
 log = logging.getLogger(__name__)
-_WHOLE_LINES = "If each line is one text, add --no-header --separator tab."
 
 
 def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
@@ -53,7 +52,7 @@ def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, La
     column_roles.check_header(table, flags.text_columns, layout.text_columns)
     changes: dict[str, object] = {}
     if flags.label_column:
-        changes["label_column"] = table.column(flags.label_column[-1], "--label-column")
+        changes |= _named_labels(table, layout, flags.label_column)
     if flags.choice_columns:
         changes["choice_columns"] = [table.column(name, "--choice-column") for name in flags.choice_columns]
         changes["choices_were_named"] = True
@@ -83,7 +82,7 @@ def with_answers_of(table: Table, layout: Layout) -> Layout:
 
 def with_labels_as_spelt(task: Task, table: Table, layout: Layout) -> Layout:
     """A recipe's classes may come by name, or as its publisher spells them (0 and 1 in CoLA)."""
-    if layout.multi_label:
+    if layout.multi_label or layout.label_columns:
         return layout
     column = table.column(layout.label_column, "--label-column")
     if task.files and task.files.label_values and task.labels:
@@ -91,6 +90,20 @@ def with_labels_as_spelt(task: Task, table: Table, layout: Layout) -> Layout:
         if found <= set(map(label_key, task.files.label_values)):
             return layout.model_copy(update={"labels": task.files.label_values})
     return layout
+
+
+def _named_labels(table: Table, layout: Layout, names: list[str]) -> dict[str, object]:
+    """One column holds a row's labels. Several are 0/1 columns: the labels' own, or else one for each, in order."""
+    columns = [table.column(name, "--label-column") for name in names]
+    if len(columns) == 1:
+        form = "list" if layout.multi_label == "columns" else layout.multi_label
+        return {"label_column": columns[0], "label_columns": [], "multi_label": form}
+    if len(set(columns)) != len(layout.labels):
+        raise UsageError(f"Give --label-column once, or once for each of the labels: {first_of(layout.labels, 20)}.")
+    if set(map(fold, columns)) == set(map(fold, layout.labels)):
+        return {"label_columns": layout.labels}
+    log.info(f"Reading {first_of(layout.labels, 20)} from {first_of(columns, 20)}, in that order.")
+    return {"label_columns": columns}
 
 
 def _find_texts(table: Table, layout: Layout) -> list[str]:
@@ -103,12 +116,13 @@ def _find_texts(table: Table, layout: Layout) -> list[str]:
         log.info(f'Reading the text from "text", as there is no column "{layout.text_columns[0]}".')
         return [table.column("text")]
     taken = [table.column(name) for name in (layout.label_column, *layout.choice_columns) if table.has_column(name)]
-    free = [column for column in column_roles.profile_columns(table) if not column.is_id and column.name not in taken]
+    free = [
+        column
+        for column in column_roles.profile_columns(table)
+        if not (column.is_id or column.is_structure) and column.name not in taken
+    ]
     if len(free) != 1 or not reads_one:  # the order of a pair is not to be guessed
-        raise UsageError(
-            f'{table.path} has no column named "{layout.text_columns[0]}". {table.list_columns()}\n'
-            f"Name one of them with --text-column. {_WHOLE_LINES * _may_be_lines(table)}".strip()
-        )
+        raise _no_text_found(table, f'no column named "{layout.text_columns[0]}"')
     name = free[0].name
     log.info(f'Reading the text from "{name}", as there is no column "{layout.text_columns[0]}".')
     return [name]
@@ -120,7 +134,7 @@ def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) ->
     label = "label" if table.has_guessed_labels else layout.label_column
     if not (is_numbered or table.has_guessed_labels) or len(table.columns) == len(texts):
         return
-    if label not in table.columns or layout.multi_label or layout.choice_columns:
+    if label not in table.columns or layout.multi_label or layout.label_columns or layout.choice_columns:
         return
     known = set(map(label_key, layout.labels))
     cells = column_roles.first_cells(table, label)
@@ -128,11 +142,11 @@ def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) ->
     strange = [cell for cell in cells if label_key(cell) not in known]
     strange = [cell for cell in strange if (table.has_guessed_labels and known) or any(map(str.isalpha, cell))]
     if len(strange) > len(cells) / 2:
-        raise UsageError(
-            f"{table.path} has {excerpt(strange[0])} in the place of a label. {table.list_columns()}\n"
-            f"Name the text's column with --text-column. {_WHOLE_LINES * _may_be_lines(table)}".strip()
-        )
+        raise _no_text_found(table, f"{excerpt(strange[0])} in the place of a label")
 
 
-def _may_be_lines(table: Table) -> bool:
-    return table.unit == "line" and not table.spells_out_rows and (table.reading.no_header or table.has_guessed_labels)
+def _no_text_found(table: Table, instead: str) -> UsageError:
+    way_out = "Name the text's column with --text-column."
+    if table.unit == "line" and not table.spells_out_rows and (table.reading.no_header or table.has_guessed_labels):
+        way_out += " If each line is one text, add --no-header --separator tab."
+    return UsageError(f"{table.path} has {instead}. {table.list_columns()}\n{way_out}")

@@ -4,19 +4,20 @@ import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gptcli.data.own.column_roles import with_nested_answers
-from gptcli.data.own.layouts import describe_layout, infer_layout
+from gptcli.data.own.layouts import describe_layout, infer_layout, name_unused_columns
 from gptcli.data.own.new_files import match_columns, open_for, with_answers_of, with_labels_as_spelt
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.data.tasks.recipe import LABEL_SET_METRICS, NUMBER_METRICS, Task
-from gptcli.data.tasks.rows import read_examples
+from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.data.tasks.splits import TaskData
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables import Rows, Table, open_table
-from gptcli.tables.cells import ClassName
+from gptcli.tables import Rows, Table, fold, open_table
+from gptcli.tables.cells import ClassName, cell_text, excerpt
 from gptcli.tables.text import unpacked_name
 
 log = logging.getLogger(__name__)
@@ -26,19 +27,29 @@ _DEV_SHARE = 0.1
 _SPLIT_SEED = 0
 
 
-def read_task(train: Rows, dev: Rows | None, flags: FileFlags, earlier: Layout | None = None) -> TaskData:
+def read_task(
+    train: Rows, dev: Rows | None, flags: FileFlags, earlier: Layout | None = None, overwrite: bool = False
+) -> TaskData:
     """`earlier` is the layout of the run that the output folder holds."""
-    table = _open(train, flags.reading, [*flags.text_columns, *flags.label_column])
-    if earlier and earlier.regression and not (flags.multi_label or flags.format or flags.label_column):
-        flags = flags.model_copy(update={"regression": True})  # so that its numbers are not asked about anew
-    layout = infer_layout(table, flags)
-    if earlier and _was_numbered(table, layout, earlier):
-        layout = layout.model_copy(update={"labels": earlier.labels})
-    log.info(describe_layout(layout))
-    return _task_data(table, train, dev, layout)
+    try:
+        table = _open(train, flags.reading, [*flags.text_columns, *flags.label_column])
+        layout = infer_layout(table, flags)
+        if earlier and _was_numbered(table, layout, earlier):
+            layout = layout.model_copy(update={"labels": earlier.labels})
+        log.info(describe_layout(layout))
+        name_unused_columns(table, layout)
+        return _task_data(table, train, dev, layout)
+    except UsageError:
+        # The version that began that run may not have asked this, and its command must still find the run.
+        if earlier and not overwrite and _agrees(flags, earlier):
+            with suppress(UsageError):
+                found = read_task_again(train, dev, earlier)
+                log.info(f"As in the run that is there already: {describe_layout(earlier)}")
+                return found
+        raise
 
 
-def read_task_again(train: Path, dev: Path | None, layout: Layout) -> TaskData:
+def read_task_again(train: Rows, dev: Rows | None, layout: Layout) -> TaskData:
     return _task_data(_open(train, layout.reading, [*layout.text_columns, layout.label_column]), train, dev, layout)
 
 
@@ -56,6 +67,18 @@ def _open(source: Rows, reading: Reading, expect: list[str]) -> Table:
     return with_nested_answers(open_table(source, reading, expect=expect))
 
 
+def _agrees(flags: FileFlags, layout: Layout) -> bool:
+    """Tell whether the flags ask for nothing other than the layout has."""
+    label_columns = layout.labels if layout.multi_label == "columns" else layout.label_columns or [layout.label_column]
+    named = (flags.text_columns, flags.label_column, flags.choice_columns)
+    for given, stored in zip(named, (layout.text_columns, label_columns, layout.choice_columns), strict=True):
+        if given and list(map(fold, given)) != list(map(fold, stored)):
+            return False
+    is_same_kind = flags.multi_label == bool(layout.multi_label) and (layout.regression or not flags.regression)
+    is_read_alike = flags.reading == layout.reading and not flags.label_separator
+    return is_same_kind and is_read_alike and flags.format in (None, layout.format)
+
+
 def _was_numbered(table: Table, layout: Layout, earlier: Layout) -> bool:
     """Version 0.1 did not read Parquet's class names. A run that it began keeps their numbers."""
     has_names = isinstance(next(table.rows()).cells[layout.label_column], ClassName)
@@ -71,6 +94,9 @@ def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout) -> T
     files = {key: str(Path(source).resolve()) for key, source in sources.items() if isinstance(source, str | Path)}
 
     examples = _examples(table, layout)
+    if not layout.choice_columns and len({example.label for example in examples}) == 1:
+        shown = excerpt(cell_text(spell_label(layout, examples[0], examples[0].label or 0)))
+        raise UsageError(f"Every row of {table.path} has the same labels, {shown}, so there is nothing to learn.")
     if dev is None:
         kept, held_out = hold_out(examples, layout)
         log.info(f"Holding out {len(held_out):,} of the {len(examples):,} rows as dev.")
@@ -80,10 +106,11 @@ def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout) -> T
 
 
 def _examples(table: Table, layout: Layout) -> list[Example]:
-    examples = [example for _, example in read_examples(table, with_answers_of(table, layout))]
+    rows = read_examples(table, with_answers_of(table, layout))
+    examples = [example for _, example in rows if example.label is not None]
     table.log_notes()
     if len(table.unreadable) > len(examples):
-        raise UsageError(f"Most rows of {table.path} are bad, so it may be misread. Check --separator and --no-header.")
+        raise UsageError(f"Most rows of {table.path} are bad, so it may be misread. {table.separator_doubt}".strip())
     if not examples:
         raise UsageError(f"{table.path} has no rows.")
     return examples

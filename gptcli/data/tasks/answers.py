@@ -1,17 +1,14 @@
 """Multiple choice: a row's answers, and how its label names the right one."""
 
-import ast
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from gptcli.data.tasks.examples import AnswerStyle, KeyedChoices
 from gptcli.data.tasks.labels import clean_text, label_key, read_label
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table
-from gptcli.tables.cells import excerpt
+from gptcli.tables.cells import excerpt, parse_cell
 
 STYLE_NAMES: dict[AnswerStyle, str] = {
     "letter": "a letter",
@@ -22,7 +19,6 @@ STYLE_NAMES: dict[AnswerStyle, str] = {
     "key": "the answer's own key",
 }
 _STYLES: tuple[AnswerStyle, ...] = ("key", "text", "letter", "position-from-0", "position-from-1")
-_NUMPY_GAP = re.compile(r"""['"]\s+['"]""")  # Python would read ['a' 'b'] as one text
 _LETTER = re.compile(r"\(?([a-z])[.)]?")
 
 
@@ -32,15 +28,15 @@ def read_choices(table: Table, row: Row, columns: Sequence[str], *, is_published
     if is_published and len(cells) == 1 and isinstance(cells[0], list):
         return tuple(map(clean_text, cells[0]))
     if len(cells) == 1:
-        cells, keys = _unpack_choices(cells[0])
+        cells, keys = _unpack_choices(parse_cell(cells[0]))
         if not cells:
             raise table.bad(
                 row,
                 f'column "{columns[0]}" is not a list of answers, such as ["red", "blue"]. '
                 "Write one, or give each answer a column and name each with --choice-column.",
             )
-    if any(isinstance(cell, list | dict) for cell in cells):
-        raise table.bad(row, "an answer is a list or an object. Write each answer as a text.")
+    if any(isinstance(cell, list | dict | bytes) for cell in cells):
+        raise table.bad(row, "an answer is a list, an object or bytes. Write each answer as a text.")
     texts = list(map(clean_text, cells))
     while texts and not texts[-1]:
         texts.pop()
@@ -57,10 +53,6 @@ def read_choices(table: Table, row: Row, columns: Sequence[str], *, is_published
 
 def _unpack_choices(cell: Any) -> tuple[list[object], list[object]]:
     """Return the answers in a cell, and their names if it gives them."""
-    with suppress(ValueError, RecursionError):
-        cell = json.loads(cell) if isinstance(cell, str) else cell
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # as pandas saves a list
-        cell = ast.literal_eval(cell) if isinstance(cell, str) and not _NUMPY_GAP.search(cell) else cell
     match cell:
         case {"text": list(texts), "label": list(keys)}:
             return texts, keys

@@ -50,10 +50,11 @@ class FileFlags(Reading):
 
     format: Format | None = None
     text_columns: Many = []
-    label_column: Many = []  # several are the 0/1 columns of a multi-label task
+    label_column: Many = []  # several are the 0/1 columns of the labels
     choice_columns: Many = []
     regression: bool = False
     multi_label: bool = False
+    label_separator: str | None = None
 
 
 class Layout(Record):
@@ -65,6 +66,8 @@ class Layout(Record):
         labels: The class names as the user spelt them. Empty in regression and multiple choice.
         answer_style: How a multiple-choice label names its answer.
         multi_label: How a row gives its set of labels. With "columns", each label has a 0/1 column of its name.
+        label_columns: The 0/1 column of each label, in order, where `multi_label` does not say so already.
+        label_separator: What joins the labels in a cell. Unset: a comma, a semicolon, | or a line break.
     """
 
     format: Format
@@ -76,4 +79,6 @@ class Layout(Record):
     regression: bool = False
     answer_style: AnswerStyle | None = None
     multi_label: LabelForm | None = None
+    label_columns: list[str] = []
+    label_separator: str | None = None
     reading: Reading = Reading()

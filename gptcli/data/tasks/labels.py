@@ -1,24 +1,25 @@
 """Labels in a table: read them, and tell when two spellings are one class."""
 
-import ast
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gptcli.data.tasks.examples import LabelForm, Layout
+from gptcli.data.tasks.examples import Layout
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
-from gptcli.tables.cells import excerpt, number_readings
+from gptcli.tables.cells import BEFORE_FORMULA, excerpt, is_bracketed, number_readings, parse_cell
 
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 1_000
+LABEL_SHAPES = "Labels are a name, a list of names, a list of 0s and 1s, or an object of 0s and 1s."
 _MISSING = {"#n/a", "n/a", "nan", "<na>", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!", "\\n"}
 _MISSING_AMONG_NUMBERS = {"na", "none", "?", "-"}  # among words, these may well be classes
 
-_JOINER = re.compile(r"[,;|]")
+JOINER = re.compile(r"[,;|\n]")
+_FRACTION = re.compile(r"-?0?\.\d*[1-9]\d*")
+_RANGE = re.compile(r"[\[(](-?\d+\.?\d*), ?(-?\d+\.?\d*)[\])]")
 BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]00?)?")
 
@@ -35,52 +36,90 @@ def label_key(label: str) -> str:
 
 
 def read_label(table: Table, row: Row, column: str) -> str:
-    cell = row.cells[column]
-    if isinstance(cell, list | dict):
-        raise UsageError(f'{table.where(row)}: column "{column}" holds several values. Train with --multi-label.')
-    if not (label := clean_text(cell)):
+    if isinstance(row.cells[column], bytes):
+        raise table.bad(row, f'column "{column}" holds bytes. Decode them.')
+    if not (label := clean_text(row.cells[column])):
         raise table.bad(row, f'the label in column "{column}" is missing. Add it.')
     return label
 
 
-def split_labels(cell: object, form: LabelForm = "list") -> list[str]:
-    """Return the items of a list, of a list that was saved as text, or of names or ids joined by , ; or |."""
-    if isinstance(cell, list | tuple):
-        return list(filter(None, map(clean_text, cell)))
-    text = clean_text(cell)
-    if len(text) > 1 and text[0] + text[-1] in ("[]", "()", "{}"):
-        if "," not in text:  # as NumPy writes an array
-            return [
-                next(filter(None, groups)) for groups in re.findall(r"""'([^']+)'|"([^"]+)"|([^\s'"]+)""", text[1:-1])
-            ]
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return split_labels(list(ast.literal_eval(text)))
-        text = text[1:-1]
-    parts = text.split() if form == "words" else _JOINER.split(text)
+def label_positions(names: Sequence[str]) -> dict[str, int]:
+    """Return each label's position by its key. In a spreadsheet's CSV file, +ve may have become '+ve."""
+    keys = list(map(label_key, names))
+    with_apostrophe = {f"'{key}": position for position, key in enumerate(keys) if BEFORE_FORMULA.match(f"'{key}")}
+    return with_apostrophe | {key: position for position, key in enumerate(keys)}
+
+
+def is_structure(cell: object) -> bool:
+    """Match a list or an object, saved as text or not, but not a range such as [18, 25], which can name a class."""
+    ends = _RANGE.fullmatch(cell.strip()) if isinstance(cell, str) else None
+    is_range = ends is not None and float(ends[1]) < float(ends[2])
+    return isinstance(parse_cell(cell), list | dict) and not is_range
+
+
+def split_text(text: str, separator: str | None) -> list[str]:
+    text = text[1:-1] if is_bracketed(text) else text
+    parts = JOINER.split(text) if separator is None else text.split(None if separator == " " else separator)
     return [part.strip() for part in parts if part.strip()]
+
+
+def label_items(cell: object, separator: str | None = None) -> list[str] | None:
+    """Return the names, or the 0s and 1s, that a cell lists. None means that it holds something else."""
+    value = parse_cell(cell)
+    if isinstance(value, dict):
+        bits = {name.strip(): as_bit(clean_text(bit) or "0") for name, bit in value.items()}
+        return None if None in bits.values() else [name for name, bit in bits.items() if bit]
+    if not isinstance(value, list):
+        items = split_text(clean_text(value), separator)
+        return None if isinstance(value, bytes) or any(map(_FRACTION.fullmatch, items)) else items
+    filled = [item for item in value if clean_text(item)]
+    are_names = all(isinstance(item, str) and not _FRACTION.fullmatch(item) for item in filled)
+    are_whole_numbers = all(isinstance(item, int | float) and item % 1 == 0 for item in filled)
+    return list(map(clean_text, filled)) if are_names or are_whole_numbers else None
+
+
+def read_items(table: Table, row: Row, column: str, separator: str | None) -> list[str]:
+    if (items := label_items(row.cells[column], separator)) is None:
+        raise table.bad(row, f'column "{column}" holds {excerpt(cell_text(row.cells[column]))}. {LABEL_SHAPES}')
+    return items
 
 
 def label_set_reader(table: Table, layout: Layout) -> Callable[[Row], tuple[int, ...]]:
     """Return what reads a row's 0 or 1 for each label."""
-    form = layout.multi_label or "list"
-    columns = [table.column(name) for name in (layout.labels if form == "columns" else [layout.label_column])]
-    keys = list(map(label_key, layout.labels))
+    form, count, positions = layout.multi_label, len(layout.labels), label_positions(layout.labels)
+    names = layout.label_columns or (layout.labels if form == "columns" else [layout.label_column])
+    columns = [table.column(name, "--label-column") for name in names]
+    separator = " " if form == "words" else layout.label_separator
 
-    def read_bits(row: Row) -> tuple[int, ...]:
-        cells = [row.cells[column] for column in columns]
-        items = list(map(clean_text, cells)) if form == "columns" else " ".join(split_labels(cells[0])).split()
+    def to_bits(row: Row, items: list[str]) -> tuple[int, ...]:
         bits = [bit for bit in map(as_bit, items) if bit is not None]
-        if not len(bits) == len(items) == len(keys):
-            raise table.bad(row, f"the labels are {excerpt(', '.join(items))}. Give a 0 or 1 for each of {len(keys)}.")
+        if not len(bits) == len(items) == count:
+            place = ", ".join(f'"{name}"' for name, item in zip(columns, items, strict=False) if as_bit(item) is None)
+            cause = f"the labels are {excerpt(', '.join(items))}. Give a 0 or 1"
+            raise table.bad(row, f"{cause} in {place}." if len(columns) > 1 else f"{cause} for each of {count}.")
         return tuple(bits)
 
-    def read_names(row: Row) -> tuple[int, ...]:
-        given = set(map(label_key, split_labels(row.cells[columns[0]], form)))
-        if unknown := sorted(given.difference(keys)):
-            raise table.bad(row, f"the label {excerpt(unknown[0])} is not one of the training file's. Correct it.")
-        return tuple(int(key in given) for key in keys)
+    def read(row: Row) -> tuple[int, ...]:
+        if len(columns) > 1:
+            return to_bits(row, [clean_text(row.cells[column]) for column in columns])
+        items = read_items(table, row, columns[0], separator)
+        is_one_hot = not form and len(items) == count and None not in map(as_bit, items)
+        if form == "multi-hot" or is_one_hot:
+            return to_bits(row, " ".join(items).split())
+        if unknown := [item for item in items if label_key(item) not in positions]:
+            raise unknown_label(table, row, unknown[0], layout.labels)
+        given = {positions[label_key(item)] for item in items}
+        return tuple(int(position in given) for position in range(count))
 
-    return read_bits if form in ("columns", "multi-hot") else read_names
+    return read
+
+
+def unknown_label(table: Table, row: Row, label: str, names: Sequence[str]) -> UsageError:
+    return table.bad(row, f"the label {excerpt(label)} is not one of the task's: {first_of(names, 20)}.")
+
+
+def first_of(names: Sequence[str], count: int) -> str:
+    return ", ".join([*names[:count], "..."] if len(names) > count else names)
 
 
 def as_bit(item: str) -> int | None:

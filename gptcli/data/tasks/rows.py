@@ -1,13 +1,15 @@
 """Turn a table's rows into examples, and predictions back into the table's words."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from gptcli.data.tasks.answers import find_answer, infer_answer_style, read_choices, spell_answer
 from gptcli.data.tasks.examples import AnswerStyle, Example, Label, Layout
-from gptcli.data.tasks.labels import clean_text, label_key, label_set_reader, read_label
+from gptcli.data.tasks.labels import clean_text, label_key, label_positions, label_set_reader, read_label, unknown_label
 from gptcli.data.tasks.recipe import Source, Task
-from gptcli.tables import Row, Table
-from gptcli.tables.cells import ClassName, excerpt
+from gptcli.errors import UsageError
+from gptcli.tables import Row, Table, cell_text
+from gptcli.tables.cells import ClassName, excerpt, is_bracketed
 
 _STYLE_OF_FIRST_ANSWER: dict[str, AnswerStyle] = {"A": "letter", "0": "position-from-0", "1": "position-from-1"}
 _AND = " + "  # between the names of the columns that a recipe joins into one text
@@ -49,6 +51,8 @@ def read_examples(
         has_text = any(texts) if choice_columns else all(texts)  # a question needs no passage
         if labelled and not (has_text or source):
             raise table.bad(row, f'the text in column "{layout.text_columns[texts.index("")]}" is empty. Add it.')
+        if labelled and not source and re.search(r"__label__\w", "".join(texts)):
+            raise table.bad(row, "a label is left in the text. Set each __label__ off from the text with a space.")
         choices = read_choices(table, row, choice_columns, is_published=bool(source)) if choice_columns else ()
         return row, Example(texts, choices, label_of(row, choices) if label_of else None)
 
@@ -69,22 +73,24 @@ def _columns_of_text(table: Table, name: str) -> list[str]:
 
 
 def _read_text(table: Table, row: Row, column: str) -> str:
-    if isinstance(row.cells[column], list | dict):
-        raise table.bad(row, f'column "{column}" holds a list or an object. Write it as one text.')
-    return clean_text(row.cells[column])
+    cell = row.cells[column]
+    if isinstance(cell, list | dict | bytes):
+        way_out = "Decode the bytes." if isinstance(cell, bytes) else "Nested data is not read: write it as one text."
+        raise table.bad(row, f'column "{column}" holds {excerpt(cell_text(cell))}, which is not a text. {way_out}')
+    return clean_text(cell)
 
 
 def _label_reader(
     table: Table, layout: Layout, choice_columns: list[str], source: Source | None
 ) -> Callable[[Row, tuple[str, ...]], Label | None]:
+    read_set = label_set_reader(table, layout)
     if layout.multi_label:
-        read_set = label_set_reader(table, layout)
         return lambda row, _: read_set(row)
+    if layout.label_columns:
+        return lambda row, _: _only_class(table, row, read_set(row))
     column = table.column(layout.label_column)
     spellings = (source and source.label_values) or []
-    positions = {
-        label_key(name): position for names in (layout.labels, spellings) for position, name in enumerate(names)
-    }
+    positions = label_positions(layout.labels) | label_positions(spellings)
     style: AnswerStyle = "text"
     if choice_columns and not source:
         style = infer_answer_style(table, column, choice_columns, layout.answer_style)
@@ -98,13 +104,29 @@ def _label_reader(
         if layout.regression:
             return table.number(row, column)
         label = number if source and number else read_label(table, row, column)
-        position = (
-            positions.get(label_key(label), positions.get(number)) if positions else find_answer(label, choices, style)
-        )
+        if not positions:
+            position = find_answer(label, choices, style)
+        else:
+            position = positions.get(label_key(label), positions.get(number))
+        if (
+            position is None and label == "[]" and layout.labels and not source
+        ):  # how labelling tools write a row that nobody has done
+            table.skipped[row.line, row.item] = (
+                f"{table.where(row)}: it has no label. If none applies, add --multi-label."
+            )
+            return None
+        if position is None and layout.labels and is_bracketed(label):
+            return _only_class(table, row, read_set(row))
         if position is None or 0 < len(choices) <= position:
-            names = spellings or layout.labels or choices
-            known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-            raise table.bad(row, f"the label {excerpt(label)} is not one of the task's: {known}.")
+            raise unknown_label(table, row, label, spellings or layout.labels or choices)
         return position
 
     return read
+
+
+def _only_class(table: Table, row: Row, bits: tuple[int, ...]) -> int:
+    if sum(bits) > 1:
+        raise UsageError(f"{table.where(row)}: the row has {sum(bits)} labels. Train with --multi-label.")
+    if not any(bits):
+        raise table.bad(row, "the row has no label. Give it one, or train with --multi-label.")
+    return bits.index(1)

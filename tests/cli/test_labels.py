@@ -1,0 +1,395 @@
+"""Labels in the shapes that labelling tools and data sets write, and the advice that a refusal gives."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptcli.data.own.task import read_labelled, read_task
+from gptcli.data.tasks.examples import FileFlags
+from gptcli.data.tasks.labels import label_items
+from gptcli.errors import UsageError
+from gptcli.tables import open_table, write_table
+from tests.support import MICRO, error_of, run, run_json, stop_at, write_rows
+
+NAMES = ["bird", "fish", "toad"]
+TEXTS = [f"we saw it by the pond on day {n}" for n in range(30)]
+REPLIES = [f"and then it hid for {n} hours" for n in range(30)]
+ONE = [[NAMES[n % 3]] for n in range(30)]
+SETS = [["bird"], ["fish"], ["toad"], ["bird", "fish"], ["toad", "fish"]] * 6
+CLASSES = [names[0] for names in ONE]
+MULTI = {"multi_label": True}
+
+
+def bits(names):
+    return [int(name in names) for name in NAMES]
+
+
+def bit_columns(sets, suffix=""):
+    return {name + suffix: [int(name in names) for names in sets] for name in NAMES}
+
+
+def save(name, **columns):
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    if name.endswith(".csv"):
+        return str(write_rows(name, rows))
+    return lines(name, map(json.dumps, rows))
+
+
+def lines(name, texts):
+    Path(name).write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")
+    return name
+
+
+def read(source, **flags):
+    """Return each text's labels, sorted, by name."""
+    data = read_task(source, None, FileFlags(**flags))
+    names, found = data.task.labels, {}
+    for example in data.examples["train"] + data.examples["dev"]:
+        if isinstance(example.label, tuple):
+            found[example.texts[0]] = [name for name, bit in zip(names, example.label, strict=True) if bit]
+        else:
+            found[example.texts[0]] = [names[example.label]] if names else example.label
+    return found
+
+
+def right(sets):
+    return dict(zip(TEXTS, map(sorted, sets), strict=True))
+
+
+def refusal(source, **flags):
+    with pytest.raises(UsageError) as error:
+        read(source, **flags)
+    return str(error.value)
+
+
+STRUCTURES = {
+    "list": list,
+    "object": lambda names: dict(zip(NAMES, map(float, bits(names)), strict=True)),
+    "object of booleans": lambda names: dict.fromkeys(names, True),
+    "JSON as text": json.dumps,
+    "tuple as text": lambda names: str(tuple(names)),
+    "set as text": lambda names: str(set(names)),
+    "NumPy as text": lambda names: str(np.array(names)),
+}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("shape", STRUCTURES)
+def test_a_structured_cell_gives_a_set_or_one_class(name, shape):
+    spell = STRUCTURES[shape]
+    save(name, text=TEXTS, seen=map(spell, SETS))
+    assert read(name, **MULTI) == right(SETS)
+    assert "--multi-label" in refusal(name)
+    save(name, text=TEXTS, seen=map(spell, ONE))
+    assert read(name) == read(name, **MULTI) == right(ONE)
+
+
+@given(st.lists(st.text("aé ,'\"\\[]#", min_size=1).map(str.strip).filter(bool), max_size=4))
+def test_a_list_of_names_reads_back_however_it_was_saved(names):
+    for text in (json.dumps(names), json.dumps(names, ensure_ascii=False), str(names), str(np.array(names))):
+        assert label_items(text) == names
+
+
+def test_an_escape_in_a_list_of_one_makes_no_other_label():
+    sets = [[f"{name} é" for name in names] for names in SETS]
+    assert read(save("a.csv", text=TEXTS, labels=map(json.dumps, sets)), **MULTI) == right(sets)
+
+
+@pytest.mark.parametrize("flags", [{}, MULTI])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda n: [0.75, 0.25] if n % 2 else [0.25, 0.75],
+        lambda n: {"bird": 0.75, "fish": 0.25},
+        lambda n: [[0, 4, NAMES[n % 3]]],
+        lambda n: [0, 4, NAMES[n % 3]],
+        lambda n: {"animal": {"name": NAMES[n % 3]}},
+        lambda n: [{"name": NAMES[n % 3]}],
+        lambda n: ["O", "O", NAMES[n % 3]],
+    ],
+)
+def test_any_other_structure_is_refused_with_its_cell(name, spell, flags):
+    message = refusal(save(name, text=TEXTS, label=map(spell, range(30))), **flags)
+    assert 'column "label"' in message and "list of 0s and 1s" in message
+    assert "0.75" in message or "bird" in message
+
+
+@pytest.mark.parametrize("joiner", [",", "; ", "|", "#", " ", " / ", "\n"])
+def test_joined_labels_are_pointed_out_and_split(joiner, caplog):
+    save("a.csv", text=TEXTS, label=map(joiner.join, SETS))
+    read("a.csv")
+    assert "--multi-label" in caplog.text
+    assert read("a.csv", **MULTI) == right(SETS)
+
+
+@pytest.mark.parametrize(
+    ("names", "joiner"),
+    [(["wild duck", "pike", "green frog"], "#"), (["c#", "c++", "c"], " "), (["ducks, geese", "pike", "frog"], "|")],
+)
+def test_a_mark_inside_a_name_does_not_split_it(names, joiner):
+    for sets in (ONE, SETS):
+        renamed = [[names[NAMES.index(name)] for name in one] for one in sets]
+        flags = {"label_separator": "|"} if joiner == "|" and sets is ONE else {}
+        assert read(save("a.csv", text=TEXTS, labels=map(joiner.join, renamed)), **MULTI, **flags) == right(renamed)
+
+
+def test_names_that_share_a_word_are_asked_about():
+    names = ["wild duck", "wild boar", "pike"] * 10
+    message = refusal(save("a.csv", text=TEXTS, labels=names), **MULTI)
+    assert "--label-separator space" in message and "--label-separator ';'" in message
+    assert read("a.csv", label_separator=";", **MULTI) == right([name] for name in names)
+    assert read("a.csv", label_separator="space", **MULTI) == right(map(str.split, names))
+
+
+def test_rows_that_nobody_has_labelled_are_left_out_and_counted(caplog):
+    assert read(save("a.jsonl", text=TEXTS + REPLIES[:9], label=ONE + [[]] * 9, notes=[[]] * 39)) == right(ONE)
+    assert "Left out 9" in caplog.text
+
+
+def test_one_hot_labels_are_plain_classes():
+    task = read_task(save("a.csv", text=TEXTS, **bit_columns(ONE)), None, FileFlags()).task
+    assert task.labels == NAMES and not task.is_multi_label
+    assert read("a.csv") == read("a.csv", label_column=NAMES) == right(ONE)
+    assert read(save("a.jsonl", text=TEXTS, label=map(bits, ONE))) == right([str(n % 3)] for n in range(30))
+    _, examples = read_labelled(task, save("b.csv", text=TEXTS, kind=CLASSES), FileFlags(label_column="kind"))
+    assert [example.label for example in examples] == [0, 1, 2] * 10
+
+
+@pytest.mark.parametrize("odd", ["NA", "", "yes", "2"])
+def test_one_odd_cell_spoils_its_row_and_not_its_column(odd):
+    columns = bit_columns(SETS)
+    columns["toad"][7] = odd
+    assert 'line 9: the labels are "0, 0' in refusal(save("a.csv", text=TEXTS, **columns), **MULTI)
+    assert read("a.csv", skip_bad_rows=True, **MULTI) == {k: v for k, v in right(SETS).items() if k != TEXTS[7]}
+
+
+def test_eval_scores_the_columns_that_are_named(pretrained):
+    save("a.csv", text=TEXTS, **bit_columns(SETS), **bit_columns(ONE, "_again"))
+    save("b.csv", text=TEXTS, **bit_columns(ONE))
+
+    def named(names):
+        return [word for name in names for word in ("--label-column", name)]
+
+    run("finetune", "--train", "a.csv", "--multi-label", *named(NAMES), "--model", pretrained, "--steps", 1)
+
+    def score(file, names=()):
+        return run_json("eval", "runs/a", "--file", file, *named(names))["metrics"]
+
+    assert score("a.csv", [f"{name}_again" for name in NAMES]) == score("b.csv") != score("a.csv")
+    assert score("a.csv", NAMES[::-1]) == score("a.csv")
+    assert "once for each" in error_of("eval", "runs/a", "--file", "a.csv", *named(NAMES[:2]))
+
+
+@pytest.mark.parametrize("between", [" ", ", ", ",", " , "])
+def test_fasttext_labels_with_commas(between):
+    marked = [between.join(f"__label__{name}" for name in names) for names in SETS]
+    assert read(lines("a.txt", map("{} {}".format, marked, TEXTS)), **MULTI) == right(SETS)
+
+
+@pytest.mark.parametrize("form", ["__label__{0}\t{1}", "{1}\t__label__{0}"])
+def test_a_tab_ends_a_fasttext_label_of_several_words(form):
+    names = ["wild duck", "wild boar", "pike"] * 10
+    assert read(lines("a.txt", map(form.format, names, TEXTS))) == right([name] for name in names)
+
+
+def test_a_tab_inside_a_fasttext_text_ends_no_label():
+    texts = list(map("{}\t{}".format, TEXTS, REPLIES))
+    assert read(lines("a.txt", map("__label__{} {}".format, CLASSES, texts))) == dict(zip(texts, ONE, strict=True))
+
+
+@pytest.mark.parametrize("form", ["c('{}')", "['{}'", "[np.str_('{}')]", "b'{}'", "<i>{}</i>", "{}:0.9", "{}\\u00e9"])
+@pytest.mark.parametrize("flags", [{}, MULTI])
+def test_markup_left_in_a_label_stops_the_run(form, flags):
+    assert "markup" in refusal(save("a.csv", text=TEXTS, label=map(form.format, CLASSES)), **flags)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["[BUG]", "[FAQ]", "(none)"],
+        ["(0, 9]", "[9, 18]", "[18, 25]"],
+        ["children's", '12" disc', ":)"],
+        ["<=5", ">5", "A:b"],
+    ],
+)
+def test_names_with_marks_in_them_are_no_markup(names):
+    assert read(save("a.csv", text=TEXTS, label=names * 10)) == right([name] for name in names * 10)
+
+
+def test_the_result_is_checked_whatever_led_to_it():
+    assert "same labels" in refusal(save("a.jsonl", text=TEXTS, label=[NAMES] * 30), **MULTI)
+    assert "same labels" in refusal(save("a.csv", text=TEXTS, **bit_columns([NAMES] * 30)), **MULTI)
+    assert "label is left in the text" in refusal(
+        lines("a.txt", map("__label__{} so:__label__x {}".format, CLASSES, TEXTS))
+    )
+
+
+def test_python_values():
+    for spell in (set, frozenset, tuple, np.array, lambda names: {name: np.int64(1) for name in names}):
+        rows = [{"text": text, "label": spell(names)} for text, names in zip(TEXTS, SETS, strict=True)]
+        assert read(rows, **MULTI) == read(pd.DataFrame(rows), **MULTI) == right(SETS)
+    rows = [{"text": text, "label": name} for text, name in zip(TEXTS, CLASSES, strict=True)]
+    assert "row 31: the label" in refusal([*rows, {"text": "more", "label": pd.NA}])
+    assert "row 31: the text" in refusal([*rows, {"text": pd.NaT, "label": "bird"}])
+    for column in ("text", "label"):
+        assert "bytes" in refusal([*rows, rows[0] | {column: b"bird"}])
+        assert "b'" in refusal([row | {column: row[column].encode()} for row in rows])
+    assert read([row | {"photo": b"\xff\xd8"} for row in rows]) == right(ONE)
+
+
+QUIZ = {"question": TEXTS, "options": [["up", "down"]] * 30, "correct": ["A", "B"] * 15}
+
+
+@pytest.mark.parametrize(("name", "texts"), [("rationale", 1), ("explanation_text", 1), ("paragraph", 2)])
+def test_only_a_passage_is_read_beside_a_question(name, texts):
+    data = read_task(save("a.jsonl", **QUIZ, **{name: REPLIES}), None, FileFlags())
+    assert data.task.layout.text_columns == [name, "question"][-texts:]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"), [("answer", ["accept", "reject"] * 15), ("split", ["train"] * 29 + ["test"])]
+)
+def test_a_column_that_may_set_rows_apart_is_named_in_a_warning(name, cells, caplog):
+    assert read(save("a.jsonl", text=TEXTS, label=CLASSES, **{name: cells})) == right(ONE)
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert f'"{name}" ({", ".join(sorted(set(cells)))})' in warning
+
+
+def test_a_list_or_an_object_is_never_guessed_to_be_the_text_or_the_label(caplog):
+    caplog.set_level("INFO")
+    extra = {"meta": [{"from": f"the long walk of day {n}"} for n in range(30)], "tokens": list(map(str.split, TEXTS))}
+    for name in ("a.jsonl", "a.csv"):
+        assert read(save(name, said=TEXTS, seen=CLASSES, **extra)) == right(ONE)
+    assert 'not used: "meta", "tokens"' in caplog.text
+    assert read(save("a.jsonl", text=TEXTS, label=CLASSES, tags=extra["meta"])) == right(ONE)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: save("a.jsonl", id=range(30), data=[{"text": t} for t in TEXTS], done=[1, 2] * 15), "nested data"),
+        (lambda: save("a.jsonl", text=TEXTS, marks=[[{"value": name}] for name in CLASSES]), "nested data"),
+        (lambda: lines("a.yml", ["animals:", *(f"  - {text}" for text in TEXTS)]), "not a table"),
+        (lambda: lines("a.csv", ["label;text", *(f"bird;'{text}; twice'" for text in TEXTS)]), "single quotes"),
+        (lambda: lines("a.txt", ["text", *TEXTS]), "one of labels"),
+        (
+            lambda: Path("a").mkdir() or Path(lines("a/texts.txt", TEXTS)).parent,
+            "a folder of text files for each class",
+        ),
+    ],
+)
+def test_where_no_flag_can_help_the_cause_is_named_and_none_is_advised(make, cause):
+    message = refusal(make())
+    assert cause in message and "--" not in message
+
+
+def test_a_conversation_is_no_corpus():
+    save("a.jsonl", messages=[[{"role": "user", "content": text}] for text in TEXTS])
+    assert 'the field "messages" is not text' in error_of("pretrain", "a.jsonl", *MICRO)
+
+
+CODES = ["1.1", "1.10", "1.2"] * 10
+PAIRS = [f'"{name}","{text}","{reply}"' for name, text, reply in zip(CLASSES, TEXTS, REPLIES, strict=True)]
+# A file, the flags that it is refused with, and each set of flags that the refusal advises.
+ADVICE = [
+    (lambda: save("a.csv", text=TEXTS, label=CODES), "", ["--regression", "--format classification"]),
+    (
+        lambda: save("a.csv", text=TEXTS, age=[*range(0, 75, 3), *[3] * 5]),
+        "",
+        ["--regression", "--format classification"],
+    ),
+    (lambda: save("a.csv", text=TEXTS, label=["3", "7", "3,7"] * 10), "", ["--multi-label", "--regression"]),
+    (lambda: save("a.csv", text=TEXTS, label=range(0, 90, 3)), "", ["--regression"]),
+    (lambda: save("a.jsonl", text=TEXTS, label=SETS), "", ["--multi-label"]),
+    (lambda: save("a.csv", text=TEXTS, **bit_columns(SETS)), "", ["--multi-label", "--label-column fish"]),
+    (
+        lambda: save("a.csv", text=TEXTS, **bit_columns(SETS)),
+        "--label-column bird --label-column fish",
+        ["--multi-label --label-column toad"],
+    ),
+    (lambda: save("a.csv", text=TEXTS, label=["x"] * 30, seen=CLASSES), "", ["--label-column seen"]),
+    (lambda: save("a.csv", text=TEXTS, label=["", *CLASSES[1:]]), "", ["--skip-bad-rows"]),
+    (lambda: save("a.csv", text=["__label__x", *TEXTS[1:]], label=CLASSES), "", ["--skip-bad-rows"]),
+    (lambda: save("a.csv", p=TEXTS, q=REPLIES, r=TEXTS, label=CLASSES), "", ["--text-column p"]),
+    (
+        lambda: save("a.csv", p=TEXTS, q=REPLIES, r=TEXTS, label=CLASSES),
+        "--text-column p --text-column q --text-column r",
+        ["--format classification"],
+    ),
+    (lambda: save("a.jsonl", **QUIZ, working=REPLIES), "", ["--text-column question"]),
+    (
+        lambda: save("a.csv", q=TEXTS, x=REPLIES, z=TEXTS, label=["A", "B"] * 15),
+        "--format multiple-choice",
+        ["--choice-column x --choice-column z"],
+    ),
+    (lambda: save("a.csv", email=TEXTS, bird=CLASSES), "", ["--text-column email"]),
+    (lambda: lines("a.csv", map("{},{}".format, TEXTS, CLASSES)), "", ["--no-header"]),
+    (lambda: lines("a.csv", ["bird,bird", *map("{},{}".format, TEXTS, CLASSES)]), "", ["--no-header"]),
+    (
+        lambda: lines("a.csv", PAIRS),
+        "--no-header",
+        ["--format classification", "--format entailment", "--format similarity", "--text-column 2"],
+    ),
+    (lambda: lines("a.txt", ["text~label", *map("{}~{}".format, TEXTS, CLASSES)]), "", ["--separator '~'"]),
+    (lambda: lines("a.txt", map("{} {}".format, CLASSES, TEXTS)), "", ["--separator space --no-header"]),
+    (lambda: save("a.csv", text=TEXTS[:4], label=CLASSES[:4]), "", ["--dev a.csv"]),
+    (lambda: save("a.csv", text=TEXTS, label=["é", "e"] * 15), "--encoding ascii", ["--encoding utf-8"]),
+]
+
+
+@pytest.mark.parametrize(("make", "flags", "ways_out"), ADVICE)
+def test_every_flag_that_a_refusal_advises_gets_past_it(make, flags, ways_out):
+    command = ["finetune", "--train", make(), "--model", "./no-model", *shlex.split(flags)]
+    message = error_of(*command)
+    assert "no-model" not in message
+    for way_out in ways_out:
+        assert way_out.split()[0] in message
+        assert "no-model" in error_of(*command, *shlex.split(way_out))  # the model is looked for after the data
+
+
+def test_dotted_codes_stay_apart():
+    assert read(save("a.csv", text=TEXTS, label=CODES), format="classification") == right([code] for code in CODES)
+
+
+@pytest.mark.parametrize("cells", [[1, 2, 3] * 10, ["3", "7", "3,7"] * 10])
+def test_overwrite_forgets_that_a_stopped_run_was_a_regression(pretrained, monkeypatch, cells):
+    command = ["finetune", "--train", save("a.csv", text=TEXTS, label=cells), "--model", pretrained, "--steps", 2]
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        run(*command, "--regression", status=130)
+    if "3,7" in cells:
+        assert "--regression" in error_of(*command, "--overwrite")
+    else:
+        assert "accuracy" in run_json(*command, "--overwrite")["metrics"]
+
+
+def test_a_run_that_is_there_already_answers_a_question_about_its_file():
+    earlier = read_task(save("a.csv", text=TEXTS, label=CODES), None, FileFlags(regression=True)).task.layout
+    assert read_task("a.csv", None, FileFlags(), earlier).task.layout == earlier
+    with pytest.raises(UsageError, match="amounts or classes"):
+        read_task("a.csv", None, FileFlags(), earlier, overwrite=True)
+    with pytest.raises(UsageError, match="no column"):
+        read_task("a.csv", None, FileFlags(text_columns="other"), earlier)
+
+
+@pytest.mark.parametrize("columns", [["text", "label", "prediction"], ["text", "label"]])
+def test_a_file_that_gptcli_wrote_reads_back_without_its_apostrophes(columns):
+    texts = [f"@someone {text}" for text in TEXTS] if "prediction" in columns else TEXTS
+    task = read_task(save("a.csv", text=texts, label=["+ve", "-ve"] * 15), None, FileFlags()).task
+    with write_table(Path("out.csv"), columns) as write:
+        for row in open_table("a.csv").rows():
+            write([*row.cells.values(), "+ve"][: len(columns)])
+    assert "'+ve" in Path("out.csv").read_text()
+    assert read_labelled(task, "out.csv", FileFlags())[1] == read_labelled(task, "a.csv", FileFlags())[1]
+
+
+def test_a_tsv_with_a_tab_in_its_header_has_no_other_separator():
+    table = open_table(lines("a.tsv", ["id\ttext", '1\t"', ';||"', '2\t"', '||;"']))
+    assert [row.cells["text"] for row in table.rows()] == ["\n;||", "\n||;"]
