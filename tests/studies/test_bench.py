@@ -14,8 +14,8 @@ from markdown_it import MarkdownIt
 from gptcli.data.tasks.recipe import find_task
 from gptcli.errors import UsageError
 from gptcli.studies.ablate import resume_study
-from gptcli.studies.recipe import find_studies
 from gptcli.system.templates import _markdown
+from tests.cli.test_hub import FIRST, SECOND, hub  # noqa: F401
 from tests.support import MICRO, THINGS, error_of, read_rows, run, run_json, write_rows, write_task
 
 
@@ -81,14 +81,15 @@ def test_a_setting_that_would_miss_its_stage_is_refused(text, flags, message):
     assert message in error_of(*study(text, *flags)) and not Path("runs").exists()
 
 
-def test_a_publishers_checkpoints_draw_figure_2_with_no_pretraining(corpus, published, drawn):
-    (shipped,) = find_studies(["pythia"])
-    run("pretrain", corpus, *MICRO, "--steps", 100, "--set", "snapshots=2")
-    early, late = sorted(Path("runs/pretrain/checkpoints").glob("snapshot-*"))
-    for number, name in enumerate(shipped.vary["model"]):  # a folder of that name stands in for the Hub's revision
-        shutil.copytree(late if number else early, name)
-    cells = run_json("ablate", "pythia", "--data", published, "--tasks", "sst2,dprd")["cells"]
-    steps = [int(name.partition("@step")[2]) for name in shipped.vary["model"]]
+def test_a_publishers_checkpoints_draw_figure_2_with_no_pretraining(hub, corpus, published, drawn):  # noqa: F811
+    run("recipes", "copy", "pythia", "pythia.yaml")
+    text = Path("pythia.yaml").read_text().replace("EleutherAI/pythia-70m", "someone/model")
+    steps = [int(step) for step in re.findall(r"@step(\d+)", text)]
+    run("pretrain", corpus, *MICRO, "--steps", 1)
+    run("export", "runs/pretrain", "--out", "early")
+    hub.commits[SECOND] = Path("early").resolve()
+    hub.branches = {f"step{step}": SECOND if step == steps[0] else FIRST for step in steps}
+    cells = run_json(*study(text, "--data", published, "--tasks", "sst2,dprd"))["cells"]
     assert [cell["step"] for cell in cells[::2]] == steps and not Path("runs/ablate/pretraining").exists()
     assert cells[0]["folder"] != cells[2]["folder"]
     assert run_json(*shlex.split(cells[0]["command"])[1:])["metrics"] == cells[0]["metrics"]
