@@ -10,7 +10,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gptcli.data.own.column_roles import TEXT_WORDS
+from gptcli.data.own.columns import TEXT_WORDS
 from gptcli.data.own.new_files import open_for
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.recipe import Task

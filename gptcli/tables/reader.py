@@ -13,8 +13,7 @@ from gptcli.tables.json_objects import open_json
 from gptcli.tables.labelled_texts import label_pattern, open_class_folders, open_labelled_lines
 from gptcli.tables.table import Table
 from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
-from gptcli.tables.typed import open_in_memory, open_parquet
-from gptcli.tables.xlsx import open_xlsx
+from gptcli.tables.typed import open_in_memory, open_parquet, open_xlsx
 
 Rows = str | Path | Iterable[Any]  # a file, a folder of classes, a list, a DataFrame or a Dataset
 

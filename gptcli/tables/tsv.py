@@ -85,7 +85,7 @@ def _close_quote(
     parts, size = [], 0
     position += 1
     while line and size <= MAX_FIELD_CHARACTERS:
-        parts.append(_match(_QUOTED_TEXT, line, position))
+        parts.append(next(_QUOTED_TEXT.finditer(line, position))[0])
         size += len(parts[-1])
         end = position + len(parts[-1]) + 1
         if end <= len(line):
@@ -95,8 +95,3 @@ def _close_quote(
         extra_lines += 1
         line, position = look_ahead(extra_lines), 0
     return None
-
-
-def _match(pattern: re.Pattern[str], line: str, position: int) -> str:
-    match = pattern.match(line, position)
-    return match[0] if match else ""

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from gptcli.data.own import column_roles, label_sets
-from gptcli.data.own.column_roles import LABEL_WORDS, SCORE_WORDS, Profile, ambiguity, words
+from gptcli.data.own.column_roles import ambiguity
+from gptcli.data.own.columns import LABEL_WORDS, SCORE_WORDS, Profile, check_header, profile_columns, words
 from gptcli.data.tasks.answers import STYLE_NAMES, infer_answer_style
 from gptcli.data.tasks.examples import FileFlags, Format, Layout, text_counts
 from gptcli.data.tasks.labels import LABEL_SHAPES, MAX_CLASSES, count_labels, find_missing, first_of, is_structure
@@ -24,8 +25,8 @@ _NO_SEPARATOR = "\0"
 
 def infer_layout(table: Table, flags: FileFlags) -> Layout:
     """Complete what the flags leave open, from the table's column names and contents."""
-    profiles = column_roles.profile_columns(table)
-    column_roles.check_header(table, [*flags.text_columns, *flags.label_column])
+    profiles = profile_columns(table)
+    check_header(table, [*flags.text_columns, *flags.label_column])
     format = flags.format
     texts = [table.column(name, "--text-column") for name in flags.text_columns]
     choices = [table.column(name, "--choice-column") for name in flags.choice_columns]

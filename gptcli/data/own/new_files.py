@@ -4,8 +4,8 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from gptcli.data.own import column_roles
-from gptcli.data.own.column_roles import with_nested_answers
+from gptcli.data.own.column_roles import find_choice_columns, with_nested_answers
+from gptcli.data.own.columns import TEXT_WORDS, check_header, first_cells, profile_columns
 from gptcli.data.tasks.examples import FileFlags, Layout, text_counts
 from gptcli.data.tasks.labels import count_labels, first_of, label_key
 from gptcli.data.tasks.recipe import Task
@@ -33,7 +33,7 @@ def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
     with suppress(UsageError):
         table = open_table(source, given, expect=expect)
         has_known_names = not any(map(str.isdecimal, expect)) and all(map(table.has_column, expect))
-        has_usual_name = any(fold(name) in column_roles.TEXT_WORDS for name in table.columns)
+        has_usual_name = any(fold(name) in TEXT_WORDS for name in table.columns)
         if not given.no_header and (has_known_names or has_usual_name):
             return table
     log.info(f"Reading {source} with the header and separator settings of the training file.")
@@ -49,7 +49,7 @@ def match_columns(task: Task, table: Table, flags: FileFlags) -> tuple[Table, La
         source = max(matching or task.sources, key=lambda source: table.has_column(source.columns.label))
         layout = layout_of(task, source)
         texts = layout.text_columns if matching else []
-    column_roles.check_header(table, flags.text_columns, layout.text_columns)
+    check_header(table, flags.text_columns, layout.text_columns)
     changes: dict[str, object] = {}
     if flags.label_column:
         changes |= _named_labels(table, layout, flags.label_column)
@@ -71,7 +71,7 @@ def with_answers_of(table: Table, layout: Layout) -> Layout:
     if not known or (layout.choices_were_named and all(map(table.has_column, known))):
         return layout
     other_roles = set(map(fold, [*layout.text_columns, layout.label_column]))
-    found = column_roles.find_choice_columns([name for name in table.columns if fold(name) not in other_roles])
+    found = find_choice_columns([name for name in table.columns if fold(name) not in other_roles])
     is_same_run = all(fold(name) == other for name, other in zip(found, known, strict=False))
     if not found or (not is_same_run and any(map(table.has_column, known))):
         return layout
@@ -113,19 +113,15 @@ def _find_texts(table: Table, layout: Layout) -> list[str]:
         return [table.column(name, "--text-column") for name in layout.text_columns]
     reads_one = len(layout.text_columns) == 1 or layout.format == "classification"
     if reads_one and table.has_column("text"):
-        log.info(f'Reading the text from "text", as there is no column "{layout.text_columns[0]}".')
-        return [table.column("text")]
-    taken = [table.column(name) for name in (layout.label_column, *layout.choice_columns) if table.has_column(name)]
-    free = [
-        column
-        for column in column_roles.profile_columns(table)
-        if not (column.is_id or column.is_structure) and column.name not in taken
-    ]
+        free = [table.column("text")]
+    else:
+        taken = set(map(fold, [layout.label_column, *layout.choice_columns]))
+        plain = [column.name for column in profile_columns(table) if not (column.is_id or column.is_structure)]
+        free = [name for name in plain if fold(name) not in taken]
     if len(free) != 1 or not reads_one:  # the order of a pair is not to be guessed
         raise _no_text_found(table, f'no column named "{layout.text_columns[0]}"')
-    name = free[0].name
-    log.info(f'Reading the text from "{name}", as there is no column "{layout.text_columns[0]}".')
-    return [name]
+    log.info(f'Reading the text from "{free[0]}", as there is no column "{layout.text_columns[0]}".')
+    return free
 
 
 def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) -> None:
@@ -137,7 +133,7 @@ def _check_texts_are_in_place(table: Table, layout: Layout, texts: list[str]) ->
     if label not in table.columns or layout.multi_label or layout.label_columns or layout.choice_columns:
         return
     known = set(map(label_key, layout.labels))
-    cells = column_roles.first_cells(table, label)
+    cells = first_cells(table, label)
     # A mark or a number may fill the place of a label, but a number that begins a line may belong to the text.
     strange = [cell for cell in cells if label_key(cell) not in known]
     strange = [cell for cell in strange if (table.has_guessed_labels and known) or any(map(str.isalpha, cell))]
