@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptcli.data.own.new_files import with_answers_of
-from gptcli.data.own.task import hold_out
 from gptcli.data.tasks.examples import Example, Layout
 from gptcli.data.tasks.rows import read_examples, spell_label
+from gptcli.data.tasks.splits import fold_numbers, hold_out
 from gptcli.errors import UsageError
 from gptcli.tables import open_table
 
@@ -108,3 +108,12 @@ def test_hold_out_loses_and_leaks_nothing(pairs):
     assert dev and Counter(train + dev) == Counter(examples)
     assert not {example.texts for example in train} & {example.texts for example in dev}
     assert {example.label for example in train} == {example.label for example in examples}
+
+
+def test_folds_spread_each_class_and_keep_equal_texts_together():
+    examples = [Example((f"text {n}",), label=int(n >= 30)) for n in range(40)] * 2
+    folds = fold_numbers(examples, CLASSES, 5)
+    assert folds == fold_numbers(examples, CLASSES, 5) and folds[:40] == folds[40:]
+    assert Counter(folds[:30]) == dict.fromkeys(range(5), 6) and Counter(folds[30:40]) == dict.fromkeys(range(5), 2)
+    with pytest.raises(UsageError, match="--folds"):
+        fold_numbers(examples, CLASSES, 41)

@@ -1,9 +1,6 @@
-"""From a user's files to a task's data: file, rows, the columns' roles, examples, and a dev split."""
+"""From a user's files to a task's data: file, rows, the columns' roles, examples."""
 
 import logging
-import random
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +10,7 @@ from gptcli.data.own.new_files import match_columns, open_for, with_answers_of, 
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
 from gptcli.data.tasks.recipe import LABEL_SET_METRICS, NUMBER_METRICS, Task
 from gptcli.data.tasks.rows import read_examples, spell_label
-from gptcli.data.tasks.splits import TaskData
+from gptcli.data.tasks.splits import TaskData, hold_out
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables import Rows, Table, fold, open_table
@@ -22,15 +19,16 @@ from gptcli.tables.text import unpacked_name
 
 log = logging.getLogger(__name__)
 
-_MIN_ROWS_TO_SPLIT = 10
-_DEV_SHARE = 0.1
-_SPLIT_SEED = 0
-
 
 def read_task(
-    train: Rows, dev: Rows | None, flags: FileFlags, earlier: Layout | None = None, overwrite: bool = False
+    train: Rows,
+    dev: Rows | None,
+    flags: FileFlags,
+    earlier: Layout | None = None,
+    overwrite: bool = False,
+    all_rows: bool = False,
 ) -> TaskData:
-    """`earlier` is the layout of the run that the output folder holds."""
+    """`earlier` is the layout of the run that the output folder holds. With `all_rows`, both splits are every row."""
     try:
         table = _open(train, flags.reading, [*flags.text_columns, *flags.label_column])
         layout = infer_layout(table, flags)
@@ -38,19 +36,20 @@ def read_task(
             layout = layout.model_copy(update={"labels": earlier.labels})
         log.info(describe_layout(layout))
         name_unused_columns(table, layout)
-        return _task_data(table, train, dev, layout)
+        return _task_data(table, train, dev, layout, all_rows)
     except UsageError:
         # The version that began that run may not have asked this, and its command must still find the run.
         if earlier and not overwrite and _agrees(flags, earlier):
             with suppress(UsageError):
-                found = read_task_again(train, dev, earlier)
+                found = read_task_again(train, dev, earlier, all_rows)
                 log.info(f"As in the run that is there already: {describe_layout(earlier)}")
                 return found
         raise
 
 
-def read_task_again(train: Rows, dev: Rows | None, layout: Layout) -> TaskData:
-    return _task_data(_open(train, layout.reading, [*layout.text_columns, layout.label_column]), train, dev, layout)
+def read_task_again(train: Rows, dev: Rows | None, layout: Layout, all_rows: bool = False) -> TaskData:
+    table = _open(train, layout.reading, [*layout.text_columns, layout.label_column])
+    return _task_data(table, train, dev, layout, all_rows)
 
 
 def read_labelled(task: Task, source: Rows, flags: FileFlags) -> tuple[str, list[Example]]:
@@ -85,7 +84,7 @@ def _was_numbered(table: Table, layout: Layout, earlier: Layout) -> bool:
     return has_names and len(earlier.labels) == len(layout.labels) and all(map(str.isdecimal, earlier.labels))
 
 
-def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout) -> TaskData:
+def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout, all_rows: bool) -> TaskData:
     metrics = NUMBER_METRICS if layout.regression else ("accuracy", "f1_macro") if layout.labels else ("accuracy",)
     metrics = LABEL_SET_METRICS if layout.multi_label else metrics
     shared = layout.model_dump(include={"format", "labels", "regression"})
@@ -97,7 +96,9 @@ def _task_data(table: Table, train: Rows, dev: Rows | None, layout: Layout) -> T
     if not layout.choice_columns and len({example.label for example in examples}) == 1:
         shown = excerpt(cell_text(spell_label(layout, examples[0], examples[0].label or 0)))
         raise UsageError(f"Every row of {table.path} has the same labels, {shown}, so there is nothing to learn.")
-    if dev is None:
+    if all_rows:
+        kept, held_out = examples, examples
+    elif dev is None:
         kept, held_out = hold_out(examples, layout)
         log.info(f"Holding out {len(held_out):,} of the {len(examples):,} rows as dev.")
     else:
@@ -114,56 +115,3 @@ def _examples(table: Table, layout: Layout) -> list[Example]:
     if not examples:
         raise UsageError(f"{table.path} has no rows.")
     return examples
-
-
-def hold_out(examples: Sequence[Example], layout: Layout) -> tuple[list[Example], list[Example]]:
-    """Split into train and dev, the same way every time, each in the given order.
-
-    Each class, or each quantile of a regression target, gives about a tenth of its rows. Rows with the same texts
-    stay together, and every class keeps a row in train.
-    """
-    generator = random.Random(_SPLIT_SEED)
-    in_train = Counter(example.label for example in examples)
-    has_classes = bool(layout.labels) and not layout.multi_label
-    dev: set[int] = set()
-    due = 0.0  # Carried over, so that small strata add up to their share.
-    for stratum in _stratify(examples, layout):
-        size = sum(map(len, stratum))
-        due += _DEV_SHARE * size
-        wanted = max(round(due), int(size * _DEV_SHARE >= 0.5))
-        generator.shuffle(stratum)
-        taken = 0
-        for group in sorted(stratum, key=lambda group: len(group) > 2 * wanted)[:-1]:
-            if taken >= wanted:
-                break
-            labels = Counter(examples[position].label for position in group)
-            if not has_classes or all(in_train[label] > count for label, count in labels.items()):
-                in_train.subtract(labels)
-                dev.update(group)
-                taken += len(group)
-        due -= taken
-    if not dev or len(examples) < _MIN_ROWS_TO_SPLIT:
-        raise UsageError(
-            f"{len(examples):,} rows are too few, or too alike, to hold some out for evaluation. That takes "
-            f"{_MIN_ROWS_TO_SPLIT} rows, with different texts in a class. Add rows, or give a second file with --dev."
-        )
-    train = [example for position, example in enumerate(examples) if position not in dev]
-    return train, [examples[position] for position in sorted(dev)]
-
-
-def _stratify(examples: Sequence[Example], layout: Layout) -> list[list[list[int]]]:
-    """Return strata of groups, a group being the positions of the examples that have the same texts."""
-    # Where one question, such as "Which is right?", serves most rows, the answers are what tells them apart.
-    told_apart_by_answers = len({example.texts for example in examples}) < _MIN_ROWS_TO_SPLIT
-    by_text: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for position, example in enumerate(examples):
-        texts = sorted(example.texts) if layout.format == "similarity" else example.texts
-        by_text[(*texts, *sorted(example.choices if told_apart_by_answers else ()))].append(position)
-    if layout.multi_label:  # most sets of labels are too rare to be strata
-        return [list(by_text.values())]
-    groups = sorted(by_text.values(), key=lambda group: examples[group[0]].label or 0)
-    quantiles = max(1, min(10, round(len(groups) * _DEV_SHARE)))
-    strata: dict[object, list[list[int]]] = defaultdict(list)
-    for rank, group in enumerate(groups):
-        strata[rank * quantiles // len(groups) if layout.regression else examples[group[0]].label].append(group)
-    return list(strata.values())
