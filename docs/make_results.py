@@ -41,10 +41,12 @@ def _paper_scores(results: Results) -> list[Row]:
     """A score that was published first stands, whatever a later run of that task gives."""
     rows = []
     for task in _TASKS:
-        if run := results.get(f"{task}-first") or results.get(f"{task}-full"):
+        if run := results.get(f"{task}-first") or results.get(f"{task}-full") or results.get(f"{task}-stopped"):
             score = _score(run, "test", "dev")
             low, high = score["interval"]
             row = {"Task": run["task"]["title"], "Metric": _METRICS[next(iter(score["metrics"]))]}
+            if "stopped_at_step" in run:
+                row["Task"] += f", stopped {run['stopped_at_step'] / run['steps']:.0%} through training"
             row["Paper, on test"] = f"{_headline(score['paper']):.1f}"
             row["gptcli"] = f"**{_headline(score['metrics']):.1f}**"
             row["95% interval"] = f"{100 * low:.1f} to {100 * high:.1f}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from tests.support import ROOT, run_json
 
@@ -33,6 +34,11 @@ def test_the_tables_are_up_to_date_and_none_is_empty():
     assert stale_pages(ROOT) == [], "run make docs"
     for page, text in generator.pages(ROOT).items():
         assert "-->\n<!-- end -->" not in text, f"{page.name} names a result that is not there"
+
+
+def test_the_picture_was_drawn_from_the_results():
+    with Image.open(ROOT / generator.PICTURE) as picture:
+        assert json.loads(picture.info["Description"]) == generator.plotted(), "run make docs"
 
 
 def test_a_number_edited_by_hand_is_noticed(copy):
