@@ -10,7 +10,7 @@ from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 from gptcli.tables.table import Row, Table
 from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
 
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:\s*,\s+|,(?=__label__)|\s+|$)")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+?)(?:\s*,\s+|[;|]\s+|,(?=__label__)|\s+|$)")
 _LABEL_UP_TO_TAB = re.compile(r"__label__([^\t]+?)[ ,]*+(?:\t|$|(?=__label__))")
 _CODED_LABEL = re.compile(r"([+-]?\d{1,3}|[A-Z]+:\w+) ++(?![|;,@]+ )(?=[^\t]+$)")  # a mark there is a separator
 _FEWEST_LINES = 10

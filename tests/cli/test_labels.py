@@ -10,10 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gptcli.data.corpus.sources import find_corpus
 from gptcli.data.own.task import read_labelled, read_task
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.labels import label_items
 from gptcli.errors import UsageError
+from gptcli.settings import Reading
 from gptcli.tables import open_table, write_table
 from tests.support import MICRO, error_of, run, run_json, stop_at, write_rows
 
@@ -121,7 +123,7 @@ def test_any_other_structure_is_refused_with_its_cell(name, spell, flags):
     assert "0.75" in message or "bird" in message
 
 
-@pytest.mark.parametrize("joiner", [",", "; ", "|", "#", " ", " / ", "\n"])
+@pytest.mark.parametrize("joiner", [",", "; ", "|", "#", " ", " / ", "\n", "::", "_", " and "])
 def test_joined_labels_are_pointed_out_and_split(joiner, caplog):
     save("a.csv", text=TEXTS, label=map(joiner.join, SETS))
     read("a.csv")
@@ -162,6 +164,18 @@ def test_one_hot_labels_are_plain_classes():
     assert [example.label for example in examples] == [0, 1, 2] * 10
 
 
+def test_one_hot_columns_as_numpy_saves_them_and_with_an_odd_cell():
+    columns = {name: [f"{bit:.3e}" for bit in column] for name, column in bit_columns(ONE).items()}
+    assert read(save("a.csv", text=TEXTS, **columns)) == right(ONE)
+    columns["fish"][3] = "NA"
+    assert "line 5" in refusal(save("a.csv", text=TEXTS, **columns))
+
+
+def test_a_gap_in_an_object_is_a_0_only_where_no_0_is_written():
+    assert label_items({"bird": 1, "fish": None}) == ["bird"]
+    assert label_items({"bird": 0, "fish": None}) is label_items({"bird": 1, "fish": float("nan")}) is None
+
+
 @pytest.mark.parametrize("odd", ["NA", "", "yes", "2"])
 def test_one_odd_cell_spoils_its_row_and_not_its_column(odd):
     columns = bit_columns(SETS)
@@ -187,7 +201,7 @@ def test_eval_scores_the_columns_that_are_named(pretrained):
     assert "once for each" in error_of("eval", "runs/a", "--file", "a.csv", *named(NAMES[:2]))
 
 
-@pytest.mark.parametrize("between", [" ", ", ", ",", " , "])
+@pytest.mark.parametrize("between", [" ", ", ", ",", " , ", "; "])
 def test_fasttext_labels_with_commas(between):
     marked = [between.join(f"__label__{name}" for name in names) for names in SETS]
     assert read(lines("a.txt", map("{} {}".format, marked, TEXTS)), **MULTI) == right(SETS)
@@ -197,6 +211,8 @@ def test_fasttext_labels_with_commas(between):
 def test_a_tab_ends_a_fasttext_label_of_several_words(form):
     names = ["wild duck", "wild boar", "pike"] * 10
     assert read(lines("a.txt", map(form.format, names, TEXTS))) == right([name] for name in names)
+    sets = [[f"wild {name}" for name in names] for names in SETS]
+    assert read(lines("a.txt", map(form.format, map(" __label__".join, sets), TEXTS)), **MULTI) == right(sets)
 
 
 def test_a_tab_inside_a_fasttext_text_ends_no_label():
@@ -229,6 +245,13 @@ def test_the_result_is_checked_whatever_led_to_it():
     assert "label is left in the text" in refusal(
         lines("a.txt", map("__label__{} so:__label__x {}".format, CLASSES, TEXTS))
     )
+
+
+@pytest.mark.parametrize(
+    "cells", [["bird:1,fish:0", "bird:0,fish:1"], ["0.75 0.25", "0.25 0.75"], ["0.75,0.25", "1,0"]]
+)
+def test_weights_without_brackets_are_no_labels(cells):
+    assert "list of 0s and 1s" in refusal(save("a.csv", text=TEXTS, label=cells * 15), **MULTI)
 
 
 def test_python_values():
@@ -299,6 +322,19 @@ CODES = ["1.1", "1.10", "1.2"] * 10
 PAIRS = [f'"{name}","{text}","{reply}"' for name, text, reply in zip(CLASSES, TEXTS, REPLIES, strict=True)]
 # A file, the flags that it is refused with, and each set of flags that the refusal advises.
 ADVICE = [
+    (
+        lambda: save("a.csv", text=TEXTS, label=["1.1", "1.2", "2.1", "2.1.3", "2.2"] * 6),
+        "",
+        ["--format classification"],
+    ),
+    (lambda: save("a.csv", text=TEXTS, reason=REPLIES, score=np.arange(30) / 4), "", ["--text-column text"]),
+    (lambda: save("a.jsonl", text=TEXTS, label=[*ONE[:-1], [None]]), "", ["--multi-label", "--skip-bad-rows"]),
+    (lambda: save("a.csv", x=TEXTS[:15] * 2, z=sorted(TEXTS[:15] * 2)), "", ["--label-column z"]),
+    (
+        lambda: save("a.csv", question=TEXTS, options=REPLIES, x=REPLIES, answer=["A", "B"] * 15),
+        "--text-column question",
+        ["--choice-column options --choice-column x"],
+    ),
     (lambda: save("a.csv", text=TEXTS, label=CODES), "", ["--regression", "--format classification"]),
     (
         lambda: save("a.csv", text=TEXTS, age=[*range(0, 75, 3), *[3] * 5]),
@@ -352,6 +388,33 @@ def test_every_flag_that_a_refusal_advises_gets_past_it(make, flags, ways_out):
     for way_out in ways_out:
         assert way_out.split()[0] in message
         assert "no-model" in error_of(*command, *shlex.split(way_out))  # the model is looked for after the data
+
+
+@pytest.mark.parametrize(
+    ("columns", "way_out"),
+    [
+        ({"p": TEXTS, "q": REPLIES, "label": CLASSES}, {"text_columns": ["p", "q"]}),
+        ({"premise": TEXTS, "hypothesis": REPLIES, "seen": CLASSES}, {"label_column": "seen"}),
+    ],
+)
+def test_advice_on_a_file_for_a_trained_model_gets_past_it(columns, way_out):
+    task = read_task(save("a.csv", premise=TEXTS, hypothesis=REPLIES, label=CLASSES), None, FileFlags()).task
+    with pytest.raises(UsageError, match="--" + next(iter(way_out)).replace("_", "-").removesuffix("s")):
+        read_labelled(task, save("b.csv", **columns), FileFlags())
+    assert read_labelled(task, "b.csv", FileFlags(**way_out))[1] == read_labelled(task, "a.csv", FileFlags())[1]
+
+
+def test_advice_on_a_corpus_gets_past_it():
+    def pieces(name, **options):
+        return list(filter(None, find_corpus([name], **options).pieces()))
+
+    Path("short.txt").write_text("a", encoding="utf-16-le")
+    with pytest.raises(UsageError, match="--encoding"):
+        pieces("short.txt")
+    assert pieces("short.txt", reading=Reading(encoding="utf-16-le")) == ["a"]
+    with pytest.raises(UsageError, match=r"text_column=NAME.*--no-header"):
+        pieces(lines("a.csv", PAIRS))
+    assert pieces("a.csv", text_column="2", reading=Reading(no_header=True)) == TEXTS
 
 
 def test_dotted_codes_stay_apart():

@@ -17,7 +17,7 @@ _ANSWER_WORDS = {"answer", "correct", "solution", "gold", "key", "right"}
 _QUESTION_WORDS = {"question", "query", "prompt"}
 _PASSAGE_WORDS = {"passage", "article", "context", "ctx", "story", "text", "paragraph", "document", "premise"}
 _PASSAGE_WORDS |= {"sentence", "content", "body", "background", "scenario", "dialogue", "stem", "q"}
-_EXPLANATION_WORDS = _ANSWER_WORDS | {"rationale", "explanation", "reason", "reasoning", "justification", "feedback"}
+EXPLANATION_WORDS = {"rationale", "explanation", "reason", "reasoning", "justification", "feedback"}
 _PAIRS: dict[tuple[str, str], Format | None] = {
     ("premise", "hypothesis"): "entailment",
     ("text", "hypothesis"): "entailment",
@@ -115,8 +115,10 @@ def choose_label_columns(table: Table, free: list[Profile], texts: list[str], ch
 
 
 def _are_one_hot(table: Table, names: list[str]) -> bool:
-    rows = ([as_bit(cell_text(row.cells[name])) for name in names] for row in table.rows())
-    return all(bits.count(1) == 1 and None not in bits for bits in rows)
+    """A few rows may have an odd cell or no label. They are named when they are read."""
+    rows = [[as_bit(cell_text(row.cells[name])) for name in names] for row in table.rows()]
+    good = sum(bits.count(1) == 1 and None not in bits for bits in rows)
+    return good >= 0.9 * len(rows) and all(bits.count(1) <= 1 for bits in rows)
 
 
 def _choose_from_two(table: Table, pair: list[Profile]) -> str:
@@ -141,10 +143,10 @@ def _is_text(column: Profile, among: list[Profile]) -> bool:
 def choose_text_columns(table: Table, free: list[Profile], format: Format | None) -> list[str]:
     """Pick the one or two text columns among those that have no role yet."""
     if not (free := [column for column in free if not column.is_structure]):
-        raise ambiguity(table, "which column holds the text", "It needs a column of plain texts. A list is not one.")
+        raise ambiguity(table, "which column holds the text", "No other column holds plain texts. Add one.")
     worded = [column for column in free if not column.is_numeric and not column.is_time] or free
     if format == "multiple-choice":  # an explanation gives the answer away
-        worded = [column for column in worded if not column.is_named(_EXPLANATION_WORDS)] or worded
+        worded = [column for column in worded if not column.is_named(EXPLANATION_WORDS | _ANSWER_WORDS)] or worded
     texts = [column for column in worded if _is_text(column, free)]
     named = [column for column in texts if column.is_named(TEXT_WORDS)]
     is_pair = format in ("entailment", "similarity")

@@ -21,13 +21,14 @@ from gptcli.tables.cells import excerpt, parse_cell
 
 _USUAL_SEPARATORS = (None, ";", "|")
 _SEPARATORS_ALSO_IN_NAMES = (" ", "#", "/", "+", "&")
+_NAME_AND_BIT = re.compile(r".*\D[:=] ?[01]")
 # What is left of a list, an object, a tag or an escape that was not read as one. [BUG] and (0, 10] are names.
 MARKUP = re.compile(
     r"""
     [\[{(]\s*['"] | ['"]\s*[\]}] | ^\w?(['"]).*\1$     # quote marks
     | ^[\[{][^\])}]*$ | ^[^\[({]*[\]}]$                # half a pair of brackets
     | ^[\[{][^\d.-].*[,:].*[\]}]$ | \D[:=]\ ?[01]\.\d+$  # items, or a weight
-    | </\w+> | \\u[0-9a-f]{4} | .__label__
+    | ^0\.\d+([ ,;|]+[01]\.\d+)+$ | </\w+> | \\u[0-9a-f]{4} | .__label__
     """,
     re.VERBOSE,
 )
@@ -42,19 +43,21 @@ def find_label_sets(table: Table, column: str, separator: str | None) -> tuple[L
     is_regular = length > 2 or (length == 2 and len(lengths) == 1)
     if is_regular and 2 * lengths[length] > len(sets):
         return "multi-hot", [str(number) for number in range(length)]
-    repeating = [items for items in sets if len(set(items)) < len(items)]
-    if 2 * len(repeating) > len(sets):  # as votes do, and tags for each word
-        example = excerpt(", ".join(repeating[0]))
-        raise UsageError(f'{table.path}: column "{column}" repeats values in a row, as in {example}. {LABEL_SHAPES}')
+    # Votes and tags for each word repeat a value, and a:1, b:0 is an object without its brackets.
+    odd = [items for items in sets if len(set(items)) < len(items) or all(map(_NAME_AND_BIT.fullmatch, items))]
+    if 2 * len(odd) > len(sets):
+        raise UsageError(f'{table.path}: column "{column}" holds {excerpt(", ".join(odd[0]))}. {LABEL_SHAPES}')
     counts = count_spellings(table, (item for items in sets for item in items))
     return "words" if separator == " " else "list", list(without_missing(table, column, counts))
 
 
 def find_separator(table: Table, column: str) -> str | None:
     """Return what joins a row's labels, or None for the usual marks. It is the one that leaves the fewest labels."""
-    cells = (parse_cell(row.cells[column]) for row in table.rows())
+    cells = [parse_cell(row.cells[column]) for row in table.rows()]
+    if any(isinstance(cell, list) for cell in cells):  # then a plain cell is one label
+        return None
     texts = sorted({clean_text(cell) for cell in cells if isinstance(cell, str)})
-    separator = _likeliest_separator(texts)
+    separator = _likeliest_separator(set(texts))
     if separator in _USUAL_SEPARATORS or _joins_labels(texts, separator):
         return separator
     if not (joined := _sharing_parts(texts, separator)) or MARKUP.search(joined[0]):
@@ -68,15 +71,17 @@ def find_separator(table: Table, column: str) -> str | None:
 
 def look_like_sets(labels: Sequence[str]) -> bool:
     """Tell whether some of these classes are joined from items that others have too."""
-    separator = _likeliest_separator(labels)
+    separator = _likeliest_separator(set(labels))
     return (
         bool(_sharing_parts(labels, separator)) if separator in _USUAL_SEPARATORS else _joins_labels(labels, separator)
     )
 
 
-def _likeliest_separator(texts: Collection[str]) -> str | None:
+def _likeliest_separator(texts: set[str]) -> str | None:
     everything = "".join(texts)
-    marks = _USUAL_SEPARATORS if JOINER.search(everything) else _SEPARATORS_ALSO_IN_NAMES
+    gaps = ((text, gap) for text in texts for gap in re.finditer(r" and |[\W_]+", text))
+    between = sorted({gap[0] for text, gap in gaps if text[: gap.start()] in texts and text[gap.end() :] in texts})
+    marks = _USUAL_SEPARATORS if JOINER.search(everything) else (*_SEPARATORS_ALSO_IN_NAMES, *between)
     candidates = [mark for mark in marks if mark is None or mark in everything] or [None]
     return min(candidates, key=lambda mark: len({part for text in texts for part in split_text(text, mark)}))
 

@@ -1,6 +1,7 @@
 """Work out the task that a user's table poses. What is not clear from the file is an error that names the flag."""
 
 import logging
+import re
 from typing import Any
 
 from gptcli.data.own import column_roles, label_sets
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 # More different numbers than this may as well be measurements as the numbers of classes.
 _FEW_NUMBERS = 20
 _FEW_VALUES = 5
+_CODE = re.compile(r"\d+\.\d\d?\.[\d.]+|0\d+\.\d+")  # 1.2.3 and 01.5
 _CLASS_WORDS = {"class", "category", "code", "topic", "intent", "section"}
 _AMOUNTS_OR_CLASSES = "For amounts, add --regression. For classes, give --format, such as --format classification."
 _NO_SEPARATOR = "\0"
@@ -165,8 +167,8 @@ def _is_regression(table: Table, label: str, counts: dict[str, int], format: For
     are_few = len(counts) <= _FEW_NUMBERS
     if not all(number.is_integer() for number in numbers):
         # As numbers, the codes 2.1 and 2.10 would be one value.
-        is_named_class = not _CLASS_WORDS.isdisjoint(words(label))
-        may_be_codes = not is_named_score and (len(set(numbers)) < len(numbers) or is_named_class)
+        has_codes = len(set(numbers)) < len(numbers) or any(map(_CODE.fullmatch, counts))
+        may_be_codes = not is_named_score and (has_codes or not _CLASS_WORDS.isdisjoint(words(label)))
         if may_be_codes and not format:
             example = excerpt(first_of(list(counts), 5))
             raise ambiguity(table, f'whether {example} in "{label}" are amounts or classes', _AMOUNTS_OR_CLASSES)
@@ -206,7 +208,8 @@ def _infer_format(table: Table, texts: list[str], regression: bool) -> Format:
     if len(texts) == 1:
         return "classification"
     format = column_roles.format_of_pair(texts)
-    if regression and format != "entailment":
+    has_explanation = not column_roles.EXPLANATION_WORDS.isdisjoint(words(" ".join(texts)))  # it may state the score
+    if regression and format != "entailment" and (format or not has_explanation):
         return "similarity"
     if format:
         return format

@@ -20,6 +20,7 @@ _MISSING_AMONG_NUMBERS = {"na", "none", "?", "-"}  # among words, these may well
 JOINER = re.compile(r"[,;|\n]")
 _FRACTION = re.compile(r"-?0?\.\d*[1-9]\d*")
 _RANGE = re.compile(r"[\[(](-?\d+\.?\d*), ?(-?\d+\.?\d*)[\])]")
+_ZERO_DECIMALS = re.compile(r"(?<=\d)(\.0*)?([eE][+-]?0+)?$")  # NumPy writes 1. and 1.000e+00
 BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]00?)?")
 
@@ -67,7 +68,9 @@ def label_items(cell: object, separator: str | None = None) -> list[str] | None:
     """Return the names, or the 0s and 1s, that a cell lists. None means that it holds something else."""
     value = parse_cell(cell)
     if isinstance(value, dict):
-        bits = {name.strip(): as_bit(clean_text(bit) or "0") for name, bit in value.items()}
+        bits = {name.strip(): as_bit(clean_text(bit)) for name, bit in value.items()}
+        if 0 not in bits.values():  # Parquet fills in the keys that a row lacks. Beside a 0, a gap is no 0.
+            bits = {name.strip(): bits[name.strip()] for name, bit in value.items() if bit is not None}
         return None if None in bits.values() else [name for name, bit in bits.items() if bit]
     if not isinstance(value, list):
         items = split_text(clean_text(value), separator)
@@ -123,7 +126,7 @@ def first_of(names: Sequence[str], count: int) -> str:
 
 
 def as_bit(item: str) -> int | None:
-    return BITS.get(label_key(item.removesuffix(".")))
+    return BITS.get(label_key(_ZERO_DECIMALS.sub("", item)))
 
 
 def count_labels(table: Table, column: str) -> dict[str, int]:
