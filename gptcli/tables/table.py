@@ -78,7 +78,7 @@ class Table:
                 yield used
         if faults:
             others = ", ".join(str(row.item or row.line) for row, _ in faults[1:])
-            more = " and maybe more" * (len(faults) > _MOST_LINES_NAMED)
+            more = " and maybe more" if len(faults) > _MOST_LINES_NAMED else ""
             also = f"Also bad: {self.unit} {others}{more}. " if others else ""
             doubt = f"{self.separator_doubt} ".lstrip() if faults[0][0].fault else ""
             skip = "To leave such rows out, add --skip-bad-rows." if self.may_skip_rows and has_good_row else ""

@@ -86,8 +86,8 @@ def choose_label_set_columns(free: list[Profile]) -> list[str]:
 def choose_label_columns(table: Table, free: list[Profile], texts: list[str], choices: list[str]) -> list[str]:
     """Pick the label, or its one-hot columns, among those without a role. `texts` are those named by flags."""
     has_texts, has_choices = bool(texts), bool(choices)
-    for names in _LABEL_NAMES:
-        named = [column for column in free if plain_name(column.name) in names]
+    for usual in _LABEL_NAMES:
+        named = [column for column in free if plain_name(column.name) in usual]
         if len(named) == 1:
             return [named[0].name]
     if len(free) + has_texts < 2:
