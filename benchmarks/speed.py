@@ -1,8 +1,9 @@
-"""gptcli's real commands against stock Transformers, in turn, several times over. Run nothing beside it.
+"""gptcli's real commands against tuned stock Transformers, in turn, several times over. Run nothing beside it.
 
-    python benchmarks/speed.py --data FOLDER [--rounds 3] [--work small rte] [--peers plain sorted]
+    python benchmarks/speed.py --data FOLDER [--rounds 3] [--work small sst2] [--out FILE]
 
-A ratio is taken within each round, so that a machine whose speed drifts still gives a fair one.
+A ratio is taken within each round, so that a machine whose speed drifts still gives a fair one. After each round,
+all that has been measured goes to benchmarks/results/speed.json, from which `make docs` writes its table.
 """
 
 import argparse
@@ -11,172 +12,218 @@ import os
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from processes import GPTCLI, measure
 
-from gptcli.jobs.pretrain import new_config
-from gptcli.records import Preset, find_recipe, read_recipe
-from gptcli.settings import PretrainSettings, resolve
-from gptcli.system.files import read_json
+from gptcli.data.tasks.recipe import find_task
+from gptcli.data.tasks.splits import TaskData
+from gptcli.model import GptcliConfig
 from gptcli.system.hardware import Hardware
 from gptcli.training.cost import forward_flops, matmul_flops_per_second
 
-MODEL = "distilbert/distilgpt2"
+HERE = Path(__file__).parent
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
+# One of the sizes that `auto` chooses from, fixed so that every round times the same model.
+AUTO = "fit_to_minutes=false layers=3 width=160 heads=2 context=128 vocab_size=4096 dropout=0"
 
 
 @dataclass(frozen=True)
 class Work:
-    name: str
+    title: str
     batch_size: int
     cpu_steps: int
-    micro_batch: int | None = None  # the peer's; None for pretraining
+    preset: str | None = None
+    settings: str = ""
+    task: str | None = None
+    model: str | None = None
+    lora: int | None = None
+
+
+WORK = {
+    "small": Work("Pretrain `small`", 16, 6, preset="small"),
+    "auto": Work("Pretrain `auto`, 3 layers of width 160", 16, 20, preset="auto", settings=AUTO),
+    "sst2": Work("Fine-tune distilgpt2 on SST-2", 32, 5, task="sst2", model=GPT2),
+    "mrpc": Work("Fine-tune distilgpt2 on MRPC, batch 16", 16, 3, task="mrpc", model=GPT2),
+    "smollm2": Work("Fine-tune SmolLM2 on SST-2", 32, 4, task="sst2", model=SMOL),
+    "lora": Work("Fine-tune SmolLM2 on SST-2, LoRA of rank 8", 32, 4, task="sst2", model=SMOL, lora=8),
+    "predict": Work("`predict` with the default classifier", 32, 4),
+    "paper": Work("Pretrain `paper`, batch 4", 4, 3, preset="paper"),
+    "rte": Work("Fine-tune distilgpt2 on RTE", 32, 3, task="rte", model=GPT2),
+    "story_cloze": Work("Fine-tune distilgpt2 on Story Cloze", 32, 3, task="story_cloze", model=GPT2),
+    "race": Work("Fine-tune distilgpt2 on RACE, batch 4", 4, 3, task="race", model=GPT2),
+}
+USUAL_WORK = ["small", "auto", "sst2", "mrpc", "smollm2", "lora", "predict"]
 
 
 @dataclass(frozen=True)
-class Result:
+class Round:
+    """Speeds are in examples a second. In pretraining, an example is one context of text."""
+
+    model: str | None  # that was fine-tuned
     speed: float
+    peer_speed: float
     peak_bytes: int
-
-
-WORK = [
-    Work("small", 16, 16),
-    Work("paper", 4, 4),
-    Work("sst2", 32, 8, 8),
-    Work("rte", 32, 4, 8),
-    Work("mrpc", 32, 4, 8),
-    Work("story_cloze", 32, 4, 8),
-    Work("race", 4, 4, 1),  # the peer needs minutes of CPU for one batch of 32
-]
-NAMES = [*(work.name for work in WORK), "predict"]
-PEERS = {"plain": [], "allocator": ["--allocator"], "sorted": ["--sort"], "compiled": ["--compile"]}
+    peer_peak_bytes: int
+    peer_variant: str
+    tokens_per_example: float
+    flops_per_example: float
 
 
 class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.env = options, dict(os.environ)  # before Hardware adds gptcli's own settings to it
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch = options, scratch
+        self.env = dict(os.environ)  # before Hardware adds gptcli's own settings to it
+        self.peer_env = self.env | {"GOMP_SPINCOUNT": "300000"}  # OpenMP's default, the faster on a quiet machine
         self.hardware = Hardware(options.device, options.precision)
-        self.device = self.hardware.device.type
+        self.device, self.precision = self.hardware.device.type, self.hardware.precision
 
     def steps(self, work: Work) -> int:
-        if self.device != "cpu":
-            return 40
-        return work.cpu_steps if self.hardware.precision == "bf16" else max(work.cpu_steps // 2, 3)
+        return self.options.steps or (work.cpu_steps if self.device == "cpu" else 40)
 
-    def ours(self, work: Work) -> Result:
-        if work.micro_batch is None:
-            command = ["pretrain", self.options.corpus, "--preset", work.name, "--set", "val_share=0.0001"]
+    def gptcli(self, *words: object) -> None:
+        measure(*GPTCLI, *words, env=self.env)
+
+    def training(self, name: str, variant: str | None) -> Round:
+        work, folder, exported = WORK[name], self.scratch / name, self.scratch / f"{name}-exported"
+        shared = ["--steps", self.steps(work), "--batch-size", work.batch_size]
+        shared += ["--device", self.device, "--precision", self.precision]
+        if work.preset:
+            command = ["pretrain", self.options.corpus, "--preset", work.preset]
+            settings = ["val_share=0.005", *work.settings.split()]
+            peer_flags = ["--model", exported]
         else:
-            command = ["finetune", "--task", work.name, "--data", self.options.data, "--model", MODEL]
-            command += ["--max-examples", self.steps(work) * work.batch_size]
-            command += ["--set", "keep_best=false", "--set", "also_score=null"]
-        command += ["--steps", self.steps(work), "--batch-size", work.batch_size, "--set", "save_weights=false"]
-        command += ["--device", self.device, "--precision", self.options.precision]
-        with tempfile.TemporaryDirectory() as out:
-            run = measure(*GPTCLI, *command, "--out", out, "--json", env=self.env)
-            gpu_bytes = read_json(Path(out, "run.json")).get("peak_gpu_bytes")
-        result = json.loads(run.output)
-        return Result(result.get("tokens_per_second") or result["examples_per_second"], gpu_bytes or run.peak_bytes)
+            shared += ["--task", work.task, "--data", self.options.data, "--model", self.options.model or work.model]
+            shared += ["--lora", work.lora] if work.lora else []
+            command = ["finetune"]
+            settings = [f"max_examples={self.steps(work) * work.batch_size}", "also_score=null", "save_weights=false"]
+            peer_flags = []
+        command += [word for setting in settings for word in ("--set", setting)]
+        ours = measure(*GPTCLI, *command, *shared, "--out", folder, "--overwrite", env=self.env)
+        if work.preset and not exported.exists():
+            self.gptcli("export", folder, "--out", exported)
 
-    def peer(self, work: Work, model_class: str, precision: str, variant: str, steps: int | None = None) -> Result:
-        command = [sys.executable, Path(__file__).with_name("peer.py"), *PEERS[variant], "--device", self.device]
-        command += ["--steps", steps or self.steps(work), "--batch-size", work.batch_size, "--precision", precision]
-        if work.micro_batch is None:
-            command += ["--preset", work.name, "--model-class", model_class]
-        else:
-            command += ["--task", work.name, "--data", self.options.data]
-            command += ["--model", MODEL, "--micro-batch", work.micro_batch]
-        env = self.env | {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default, which is the faster on a quiet machine
-        run = measure(*command, env=env | ({"THP_MEM_ALLOC_ENABLE": "1"} if variant == "allocator" else {}))
-        result = json.loads(run.output)
-        return Result(result["speed"], result["peak_gpu_bytes"] or run.peak_bytes)
+        peer_flags += ["--variant", variant] if variant else []
+        peer_flags += ["--compile"] if self.options.compile_peer else []
+        theirs = measure(sys.executable, HERE / "peer.py", *shared, *peer_flags, env=self.peer_env)
+        peer = json.loads(theirs.output)
 
-    def scoring(self) -> list[tuple[Result, Result]]:
-        """Time `predict` and a stock pipeline on the same model and texts, without their loading."""
-        with tempfile.TemporaryDirectory() as folder:
-            command = ["finetune", "--task", "sst2", "--data", self.options.data, "--model", MODEL, "--steps", 1]
-            measure(*GPTCLI, *command, "--max-examples", 8, "--out", f"{folder}/run")
-            measure(*GPTCLI, "export", f"{folder}/run", "--out", f"{folder}/stock")
+        record = json.loads((folder / "run.json").read_bytes())
+        tokens = [json.loads(line)["tokens"] for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+        timed_examples = (self.steps(work) - 1) * work.batch_size  # the first update is not timed
+        length = (max(tokens) - min(tokens)) / timed_examples
+        passes = 2 if work.lora else 3  # frozen weights get no gradient
+        return Round(
+            model=record["inputs"].get("model"),
+            speed=timed_examples / record["training_seconds"],
+            peer_speed=peer["examples_per_second"],
+            peak_bytes=record.get("peak_gpu_bytes") or ours.peak_bytes,
+            peer_peak_bytes=peer["peak_gpu_bytes"] or theirs.peak_bytes,
+            peer_variant=peer["variant"],
+            tokens_per_example=length,
+            flops_per_example=passes * length * forward_flops(GptcliConfig.from_pretrained(folder), length, True),
+        )
 
-            def side(name: str) -> Result:
-                script = [sys.executable, Path(__file__).with_name("scoring.py"), f"{folder}/{name}", self.options.data]
-                run = measure(*script, self.device, self.hardware.precision, env=self.env)
-                return Result(float(run.output), run.peak_bytes)
+    def scoring(self, name: str, variant: str | None) -> Round:
+        work, folder, exported = WORK[name], self.scratch / name, self.scratch / f"{name}-exported"
+        texts, labelled = self.scratch / "texts.json", self.scratch / "labelled.json"
+        if not exported.exists():
+            sample = TaskData.locate(find_task("sst2"), self.options.data).split("dev", self.steps(work) * 32).examples
+            texts.write_text(json.dumps([example.texts[0] for example in sample]))
+            rows = [{"text": example.texts[0], "label": ["bad", "good"][example.label]} for example in sample[:24]]
+            labelled.write_text(json.dumps(rows))
+            model = ["--model", self.options.model] if self.options.model else []
+            self.gptcli("finetune", "--train", labelled, *model, "--steps", 1, "--out", folder)
+            self.gptcli("export", folder, "--out", exported)
 
-            return [(side("run"), side("stock")) for _ in range(self.options.rounds)]
-
-    def fastest_peer(self) -> tuple[str, str]:
-        precisions = ["fp32", "bf16"] if self.hardware.precision == "bf16" else ["fp32"]
-        forms = [(name, precision) for name in ("OpenAIGPT", "GPT2") for precision in precisions]
-        speeds = {form: self.peer(WORK[0], *form, "plain", steps=3).speed for form in forms}
-        print("Peer on small, tokens/s:", ", ".join(f"{' '.join(form)} {speed:,.0f}" for form, speed in speeds.items()))
-        return max(speeds, key=speeds.__getitem__)
-
-    def share_of_peak(self, work: Work, speed: float, peak: float) -> str:
-        if work.micro_batch is not None:
-            return ""
-        settings, _ = resolve(PretrainSettings, read_recipe(Preset, find_recipe("preset", work.name)).settings)
-        return (
-            f"{3 * speed * forward_flops(new_config(settings, settings.vocab_size), settings.context, True) / peak:.0%}"
+        script, shared = [sys.executable, HERE / "scoring.py"], [texts, self.device, self.precision]
+        ours = measure(*script, folder, *shared, env=self.env)
+        theirs = measure(*script, exported, *shared, variant or "", env=self.peer_env)
+        peer = json.loads(theirs.output)
+        length = peer["length"]
+        return Round(
+            model=json.loads((folder / "run.json").read_bytes())["inputs"]["model"],
+            speed=json.loads(ours.output)["examples_per_second"],
+            peer_speed=peer["examples_per_second"],
+            peak_bytes=ours.peak_bytes,
+            peer_peak_bytes=theirs.peak_bytes,
+            peer_variant=peer["variant"],
+            tokens_per_example=length,
+            flops_per_example=length * forward_flops(GptcliConfig.from_pretrained(folder), length, False),
         )
 
 
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def table_row(work: Work, rounds: list[Round], peak_flops: float) -> dict[str, object]:
+    def median(field: str) -> float:
+        return statistics.median(getattr(one, field) for one in rounds)
+
+    speed, ratios = median("speed"), [one.speed / one.peer_speed for one in rounds]
+    in_words = f"{speed * median('tokens_per_example'):,.0f} tokens" if work.preset else f"{speed:.3g} examples"
+    return {
+        "Work": work.title,
+        "gptcli, per second": in_words,
+        "Times the peer (range)": [statistics.median(ratios), min(ratios), max(ratios)],
+        "Share of peak": speed * median("flops_per_example") / peak_flops,
+        "Memory, GB: gptcli / peer": [median("peak_bytes") / 1e9, median("peer_peak_bytes") / 1e9],
+    }
+
+
+def report(bench: Bench, found: dict[str, list[Round]], peak_flops: float, rounds: int) -> dict[str, object]:
+    hardware = bench.hardware.describe()
+    where = f"{os.cpu_count()} cores of {hardware['name']}" if bench.device == "cpu" else hardware["name"]
+    return {
+        "caption": f"The median of {rounds} round(s) on {where} in {bench.precision}. "
+        f"Its peak, the best matrix product in those rounds, was {peak_flops / 1e9:,.0f} GFLOP/s.",
+        "hardware": hardware,
+        "versions": {name: version(name) for name in ("gptcli", "torch", "transformers", "peft")},
+        "options": {key: getattr(bench.options, key) for key in ("model", "steps", "compile_peer")},
+        "formats": {
+            "Times the peer (range)": "**{:.2f}** ({:.2f} to {:.2f})",
+            "Share of peak": "{:.0%}",
+            "Memory, GB: gptcli / peer": "{:.2f} / {:.2f}",
+        },
+        "rows": [table_row(WORK[name], found[name], peak_flops) for name in found],
+        "rounds": {name: list(map(asdict, found[name])) for name in found},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="holds the tasks' files")
-    parser.add_argument(
-        "--corpus", type=Path, help="enough text to fill a 40,478-token vocabulary; default DATA/novels"
-    )
+    parser.add_argument("--corpus", type=Path, help="enough text to fill the vocabulary; default DATA/novels")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=USUAL_WORK)
+    parser.add_argument("--model", help="to fine-tune in place of each row's own; the titles do not follow")
+    parser.add_argument("--steps", type=int, help="in place of each row's own; at least 2")
+    parser.add_argument("--compile-peer", action="store_true", help="train the peer under torch.compile")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--out", type=Path, default=HERE / "results/speed.json")
     options = parser.parse_args()
     options.corpus = options.corpus or options.data / "novels"
     if not options.corpus.exists():
         parser.error(
             f"{options.corpus} does not exist: give --data and --corpus (make bench DATA=… BENCH='--corpus …')"
         )
-    bench = Bench(options)
-    print(bench.hardware.describe())
-    form, peak, rows = bench.fastest_peer(), 0.0, []
-    for work in (work for work in WORK if work.name in options.work):
-        unfit = ["allocator"] * (work.name != "small") + ["sorted"] * (work.micro_batch in (None, 1))
-        results: dict[str, list[Result]] = {name: [] for name in ("gptcli", *options.peers) if name not in unfit}
-        for _ in range(options.rounds):
-            peak = max(peak, matmul_flops_per_second(bench.hardware))
-            for name, found in results.items():
-                found.append(bench.ours(work) if name == "gptcli" else bench.peer(work, *form, name))
-                print(f"{work.name} {name}: {found[-1]}", file=sys.stderr, flush=True)
-        rows += [(work, name, found, results["gptcli"]) for name, found in results.items()]
-    if "predict" in options.work:
-        ours, theirs = map(list, zip(*bench.scoring(), strict=True))
-        rows += [(Work("predict", 0, 0, 1), name, found, ours) for name, found in (("gptcli", ours), ("plain", theirs))]
 
-    print(
-        f"Peer: {' in '.join(form)}. Matrix-multiply peak: {peak / 1e9:,.0f} GFLOP/s.",
-        f"Median (range) of {options.rounds} rounds.\n",
-    )
-    print("| Work | Side | Tokens or examples/s | gptcli is this many times faster | Peak memory, GB | Share of peak |")
-    print("|---|---|--:|--:|--:|--:|")
-    for work, name, found, ours in rows:
-        speeds = [result.speed for result in found]
-        ratios = [mine.speed / speed for mine, speed in zip(ours, speeds, strict=True)]
-        cells = [
-            work.name,
-            name if name == "gptcli" else f"peer, {name}",
-            spread(speeds, ".2f" if work.micro_batch else ",.0f"),
-            "" if name == "gptcli" else spread(ratios, ".2f"),
-            f"{statistics.median(result.peak_bytes for result in found) / 1e9:.2f}",
-            bench.share_of_peak(work, statistics.median(speeds), peak),
-        ]
-        print(f"| {' | '.join(cells)} |")
+    found: dict[str, list[Round]] = {name: [] for name in options.work}
+    peak_flops = 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options, Path(scratch))
+        for number in range(1, options.rounds + 1):
+            for name, rounds in found.items():
+                peak_flops = max(peak_flops, matmul_flops_per_second(bench.hardware))
+                run = bench.scoring if name == "predict" else bench.training
+                rounds.append(run(name, rounds[0].peer_variant if rounds else None))
+                print(f"Round {number}, {name}: {rounds[-1]}", file=sys.stderr, flush=True)
+            result = report(bench, found, peak_flops, number)
+            options.out.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    print(result["caption"])
+    for row in result["rows"]:
+        ratio = result["formats"]["Times the peer (range)"].format(*row["Times the peer (range)"]).replace("*", "")
+        print(f"{row['Work']}: {ratio} times the peer, at {row['Share of peak']:.0%} of peak")
 
 
 if __name__ == "__main__":

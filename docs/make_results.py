@@ -3,6 +3,7 @@
 A page holds a table between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is one of `_TABLES`, which
 gather fine-tuned runs, or else the file NAME.json. Such a file needs no code here: its `rows` map each column's
 title to a value, and its `formats` may give a column a template, such as "{:.1f}" or, for a pair, "{} to {}".
+Its `caption`, if any, follows the table.
 """
 
 import json
@@ -145,7 +146,9 @@ def pages(root: Path = ROOT) -> dict[Path, str]:
     def block(match: re.Match[str]) -> str:
         opening, name = match.groups()
         rows = _TABLES[name](results) if name in _TABLES else _rows_of_file(results.get(name, {}))
-        return f"{opening}{_markdown(rows)}<!-- end -->"
+        caption = results.get(name, {}).get("caption")
+        after = f"\n{caption}\n" if caption else ""
+        return f"{opening}{_markdown(rows)}{after}<!-- end -->"
 
     files = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     return {file: _BLOCK.sub(block, file.read_text(encoding="utf-8")) for file in files}

@@ -55,10 +55,10 @@ def test_a_deleted_result_leaves_the_tables(copy):
 
 def test_a_file_with_rows_becomes_a_table(copy):
     rows = [{"Tool": "a", "Rows": 1200, "Seconds": [1.234, 2]}, {"Tool": "b", "Seconds": None}]
-    content = {"formats": {"Seconds": "{:.1f} to {:.1f}"}, "rows": rows}
+    content = {"formats": {"Seconds": "{:.1f} to {:.1f}"}, "rows": rows, "caption": "One round."}
     (copy / "benchmarks/results/new.json").write_text(json.dumps(content))
     (copy / "docs/new.md").write_text("Before\n<!-- results: new -->\nold\n<!-- end -->\nAfter\n")
-    table = "| Tool | Rows | Seconds |\n|---|--:|--:|\n| a | 1,200 | 1.2 to 2.0 |\n| b |  |  |\n"
+    table = "| Tool | Rows | Seconds |\n|---|--:|--:|\n| a | 1,200 | 1.2 to 2.0 |\n| b |  |  |\n\nOne round.\n"
     assert generator.pages(copy)[copy / "docs/new.md"] == f"Before\n<!-- results: new -->\n{table}<!-- end -->\nAfter\n"
 
 
