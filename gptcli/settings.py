@@ -21,6 +21,7 @@ Backbone = Literal["transformer", "lstm", "stock"]
 LongText = Literal["head", "tail", "both"]
 Activation = Literal["gelu", "relu", "silu", "squared-relu"]
 Positions = Literal["learned", "rotary", "none"]
+Method = Literal["paper", "prompt"]
 Pooling = Literal["last", "mean"]
 # What only the paper's Transformer can vary. Each setting is followed by its name in a model's config.
 ARCHITECTURE = {
@@ -30,6 +31,7 @@ ARCHITECTURE = {
     "tie_embeddings": "tie_embeddings",
 }
 PAPER_MODEL, GPT2_MODEL = "openai-community/openai-gpt", "openai-community/gpt2"
+PROMPT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 PRETRAIN_OUT = Path("runs/pretrain")
 
 
@@ -94,6 +96,7 @@ class Training(Record):
 
     steps: int | None = Field(None, ge=1, le=MOST_STEPS, description="Length in updates. The shortest length holds.")
     epochs: float | None = Field(None, gt=0, le=100_000, description="Length in passes over the data.")
+    least_steps: int = Field(0, ge=0, le=MOST_STEPS, description="More epochs are added to reach this many updates.")
     batch_size: int = Field(64, ge=1, le=2**16, description="Examples in one update, over all processes.")
     lr: float = Field(2.5e-4, gt=0, description="Peak learning rate of AdamW.")
     schedule: Literal["cosine", "linear", "hold-decay"] = Field("cosine", description="How the rate falls to zero.")
@@ -158,6 +161,9 @@ class PretrainSettings(Reading, Training):
 
 
 class FinetuneSettings(Training):
+    method: Method = Field("paper", description="paper, or prompt, which is the default for --train and has its own.")
+    prompt: str | None = Field(None, description="For that method: words around {text}, or around {text} and {other}.")
+    folds: int | None = Field(None, ge=2, le=100, description="Score every row once, and train on all of them.")
     epochs: float | None = Field(3, gt=0, le=100_000, description="Length in passes over the data.")
     batch_size: int = Field(32, ge=1, le=2**16, description="Examples in one update, over all processes.")
     lr: float = Field(PAPER_FINETUNE_LR, gt=0, description="Peak learning rate, unless the model brings its own.")
@@ -173,6 +179,9 @@ class FinetuneSettings(Training):
     pooling: Pooling = Field("last", description="What the head reads: the last token, or the mean of all.")
     pretrained: bool = Field(True, description="false: take the model's shape and tokenizer, and none of its weights.")
     lora: int | None = Field(None, ge=1, le=1024, description="Train only LoRA matrices of this rank, and the head.")
+    merge_lora: bool = Field(
+        False, description="With the method prompt: store whole weights, and not what LoRA trained."
+    )
     max_train_examples: int | None = Field(None, ge=1, description="Cap the training split alone.")
     keep_best: bool = Field(False, description="Keep the epoch with the best dev score, not the last.")
     also_score: Names = Field([], description="Splits to score besides dev. train is scored on a sample of 1,000.")
@@ -181,6 +190,10 @@ class FinetuneSettings(Training):
     def _check(self) -> Self:
         if self.lora and (not self.pretrained or self.transfer_layers is not None):
             raise ValueError("lora keeps every pretrained weight: leave out transfer_layers and pretrained")
+        if self.method == "paper" and (self.prompt is not None or self.merge_lora):
+            raise ValueError("prompt and merge_lora go with --method prompt")
+        if self.folds and self.keep_best:
+            raise ValueError("keep_best would choose the weights by the rows that --folds scores: leave one out")
         return self
 
     @property
@@ -198,6 +211,8 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
         for alternatives in (LENGTH_KEYS, ("warmup", "warmup_steps")):
             if any(layer.get(key) is not None for key in alternatives):
                 merged = {key: value for key, value in merged.items() if key not in alternatives}
+        if layer.get("epochs") is not None:
+            merged.pop("least_steps", None)
         if "lr" in layer:
             merged.pop("full_rate_warmup", None)
         merged |= layer

@@ -10,7 +10,20 @@ from typing import Annotated, Any, TextIO, cast
 import typer
 
 from gptcli import __version__
-from gptcli.cli import ablate, check, compare, evaluate, export, finetune, generate, options, predict, pretrain, recipes
+from gptcli.cli import (
+    ablate,
+    check,
+    compare,
+    evaluate,
+    export,
+    finetune,
+    generate,
+    options,
+    predict,
+    pretrain,
+    recipes,
+    resume,
+)
 from gptcli.cli.terminal import Command, Group, UnbreakableStream, job, show, show_json
 from gptcli.errors import RunError
 
@@ -52,6 +65,7 @@ for name, module in {
     "eval": evaluate,
     "compare": compare,
     "ablate": ablate,
+    "resume": resume,
     "predict": predict,
     "generate": generate,
     "export": export,

@@ -1,9 +1,13 @@
 """gptcli pretrain"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gptcli.cli import options as o
 from gptcli.cli.terminal import Output, literal, next_step
+
+if TYPE_CHECKING:
+    from gptcli.results import PretrainResult
 
 EXAMPLES = (
     "gptcli pretrain books/ --minutes 10",
@@ -28,7 +32,10 @@ def run(flags: o.Flags) -> Output:
     """Train a language model on a corpus."""
     from gptcli.jobs.pretrain import pretrain
 
-    result = pretrain(**flags)
+    return output_of(pretrain(**flags), flags)
+
+
+def output_of(result: "PretrainResult", flags: o.Flags) -> Output:
     speed = f", at {result.tokens_per_second:,.0f} tokens/s" if result.tokens_per_second else ""
     perplexity = f", perplexity {result.val_perplexity:,.1f}" if result.val_perplexity else ""
     length = f"{result.tokens:,} tokens in {result.steps:,} updates"

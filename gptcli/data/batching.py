@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -50,19 +50,27 @@ class BatchSource(Protocol):
     def micro_batches(self, step: int, cutter: Cutter) -> Sequence[Batch]: ...
 
 
-class Loader(ThreadPoolExecutor):
+class Loader:
     """Hands out an update's micro-batches, while a thread prepares those of the next."""
 
     def __init__(self, source: BatchSource, cutter: Cutter) -> None:
-        super().__init__(max_workers=1)
+        self._thread = ThreadPoolExecutor(max_workers=1)
         self.source, self.cutter = source, cutter
         self.tokens_in_use: int | None = None  # of the micro-batch that is being worked on
         self._upcoming: dict[tuple[int, Cutter], Future[Sequence[Batch]]] = {}
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.shutdown()
+
     def micro_batches(self, step: int, until: Callable[[], bool]) -> Iterator[Batch]:
         ready = self._upcoming.get((step, self.cutter))
         batches = ready.result() if ready else self.source.micro_batches(step, self.cutter)
-        self._upcoming = {(step + 1, self.cutter): self.submit(self.source.micro_batches, step + 1, self.cutter)}
+        self._upcoming = {
+            (step + 1, self.cutter): self._thread.submit(self.source.micro_batches, step + 1, self.cutter)
+        }
         for batch in batches:
             if until():
                 break

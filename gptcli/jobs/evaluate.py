@@ -71,6 +71,10 @@ def evaluate(
         outputs.check_may_draw(Path(picture), scored_task, overwrite)
 
     if file is None:
+        if stored.run and stored.run.settings.get("folds"):
+            raise UsageError(
+                f"{model} was trained on every row, and --folds has scored those. Name new ones with --file."
+            )
         task_data = hardware.on_main(lambda: find_data(stored.run, stored.name, scored_task, data, task))
         found, to_submit = hardware.on_main(lambda: _read_splits(task_data, split, max_examples))
     else:
@@ -209,7 +213,12 @@ def find_data(
         return TaskData.locate(task, data, [*folders_beside(recipe), *trained_from])
     if not inputs.train or not all(Path(file).exists() for file in (inputs.train, inputs.dev) if file):
         raise UsageError(f"The files that {name} was trained with have moved. Name a labelled file with --file.")
-    found = read_task_again(Path(inputs.train), Path(inputs.dev) if inputs.dev else None, task.layout)
+    found = read_task_again(
+        Path(inputs.train),
+        Path(inputs.dev) if inputs.dev else None,
+        task.layout,
+        all_rows=bool(run.settings.get("folds")),
+    )
     trained_on = found.split("train", run.finetune_settings().train_cap).fingerprint
     if not inputs.dev and trained_on != run.fingerprints["training data"]:
         raise UsageError(f"{inputs.train} has changed, so its held-out rows are no longer known. Use --file.")

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 _CONFIG_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "norm": "norm", "backbone": "backbone"}
 _CONFIG_KEYS |= ARCHITECTURE
 _NEAR_UNIGRAM = 0.25  # nats
-_VALIDATIONS = 10
+_VALIDATIONS, _VALIDATIONS_BEFORE_WARNING = 10, 4
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ def pretrain(
     **settings: Any,
 ) -> PretrainResult:
     """Train, resume or report the run in `out`. No corpus means the built-in text. `settings` override the preset."""
-    out, device = Path(out), Hardware(settings.get("device", "auto")).device
+    out, start = Path(out), None
     plan_from = partial(plan_pretraining, as_list(corpus), preset, tokenizer, overrides=settings)
-    start = None if model is None else find_start(model, out, overwrite, device, lambda one: plan_from(one).identity)
+    if model is not None:  # continued pretraining
+        device = Hardware(settings.get("device", "auto")).device
+        start = find_start(model, out, overwrite, device, lambda one: plan_from(one).identity)
     plan = plan_from(start)
     if plan.settings.fit_to_minutes:
         plan = _sized(plan, read_run(out), overwrite, settings)
@@ -105,8 +107,8 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     settings, hardware, start = plan.settings, plan.hardware, plan.start
     tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
     tokenizer = tokenizer_for_run(tokenizer, run.folder)
-    hardware.on_main(lambda: len(tokenise(plan.corpus, tokenizer).ids))
-    tokens = tokenise(plan.corpus, tokenizer)  # the others find it cached, unless their node has a disk of its own
+    hardware.on_main(lambda: tokenise(plan.corpus, tokenizer).text_bytes)  # one process fills the cache
+    tokens = tokenise(plan.corpus, tokenizer)  # and all read it
     ids = tokens.ids[: settings.max_tokens]
     opening = tokenizer.text_opening
     batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed, opening)
@@ -117,7 +119,8 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     start_val_loss = mean_loss(held_out.losses())[0] if start else None
 
     inputs = RunInputs(corpus=plan.sources, **(start.as_input() if start else {"model": None}))
-    for step in run.train(model, tokenizer, batches, inputs=inputs):
+    # Each turn is one update: see `Trainer.update` in training/loop.py. The body only watches.
+    for step in run.train(model, tokenizer, batches, inputs):
         if step.is_time_to_show:
             run.shown_scores += held_out.show(step.number)
         if settings.snapshots and step.number in snapshot_steps(settings.snapshots, run.steps):
@@ -128,7 +131,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         if step.number % interval == 0:
             loss = step.scores["val_sample_loss"] = held_out.sample_loss(hardware)
             log.info(f"Step {step.number:,}: held-out loss {loss:.3f}.")
-            if step.number == 4 * interval and step.number < run.steps:
+            if step.number == _VALIDATIONS_BEFORE_WARNING * interval and step.number < run.steps:
                 _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} updates the")
 
     losses = held_out.losses()

@@ -22,7 +22,9 @@ class GptcliPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
 
     def trained_weights(self) -> dict[str, Tensor]:
-        frozen = {name for name, parameter in self.named_parameters() if not parameter.requires_grad}
+        """Return all but the backbone's frozen weights."""
+        backbone = self.base_model.named_parameters(self.base_model_prefix)
+        frozen = {name for name, parameter in backbone if not parameter.requires_grad}
         return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
 
     def own_weights(self) -> dict[str, Tensor]:
@@ -73,7 +75,7 @@ class GptcliModel(GptcliPreTrainedModel):
 
     def run_padded(self, batch: FlatBatch) -> Tensor:
         """Send a flat batch through the plain `forward`."""
-        if any(group.mask is not None for group in batch.groups):
+        if batch.repeats is not None or any(group.mask is not None for group in batch.groups):
             raise ValueError("Sequences that share a prefix cannot be run padded.")
         rows = zip(batch.to_rows(batch.tokens), batch.to_rows(torch.ones_like(batch.tokens)), strict=True)
         return batch.from_rows([self(tokens, mask).last_hidden_state for tokens, mask in rows])

@@ -4,8 +4,9 @@ Axes: B examples, K sequences of an example (two orders, or one for each answer)
 N all the tokens of a batch. `places`, (B, K, L), says where among those each sequence's tokens are, with -1 for none.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gptcli.model.backbone import GptcliModel, GptcliPreTrainedModel
 from gptcli.model.config import GptcliConfig
 from gptcli.model.fast.batch import TaskBatch
 from gptcli.model.fast.lm_loss import l1_kernel
+from gptcli.model.fast.shortcuts import first_blocks_giving, last_block_only_at
 
 
 @dataclass
@@ -31,7 +33,7 @@ class TaskOutput(SequenceClassifierOutput):
 class TaskModel(GptcliPreTrainedModel):
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
-        self.transformer = GptcliModel(config)
+        self.transformer = GptcliModel(config)  # transformer.py's, unless config.backbone names another
         self.score = nn.Linear(config.n_embd, self.outputs(), bias=False)  # Wy
         self.post_init()
 
@@ -52,7 +54,7 @@ class TaskModel(GptcliPreTrainedModel):
 
     def forward_flat(self, batch: TaskBatch) -> dict[str, Tensor]:
         """Return this micro-batch's share of the update's L3 and of its two terms or, without labels, the logits."""
-        hidden = self.transformer.flat_hidden_states(batch.flat)
+        hidden = self.hidden_states_of(batch)
         logits = self.logits(self.pool(hidden, batch.places), batch.places.amax(dim=-1) >= 0)
         if batch.labels is None:
             return {"logits": logits}
@@ -64,6 +66,23 @@ class TaskModel(GptcliPreTrainedModel):
         else:
             l1 = self.auxiliary_loss(hidden, batch.flat.tokens, batch.places) * batch.share_of_sequences
         return {"loss": objectives.finetuning_loss(l2, l1, batch.lm_coef), "task_loss": l2, "lm_loss": l1}
+
+    def hidden_states_of(self, batch: TaskBatch) -> Tensor:
+        """Run the backbone, less any work whose result is known already, or would not be read."""
+        backbone = self.transformer
+        with ExitStack() as shortcuts:
+            if batch.frozen_states is not None:
+                shortcuts.enter_context(first_blocks_giving(backbone, batch.frozen_layers, batch.frozen_states))
+            if batch.targets is None and backbone.can_share_prefixes and self._pools_the_last_token:
+                shortcuts.enter_context(last_block_only_at(backbone, batch.last_tokens))
+            return backbone.flat_hidden_states(batch.flat)
+
+    @cached_property
+    def _pools_the_last_token(self) -> bool:
+        """Try `pool` on two tokens, of which the first would spoil the result. So this stays right if it is edited."""
+        hidden = torch.zeros(2, self.score.in_features, device=self.device)
+        hidden[0] = torch.nan
+        return bool(self.pool(hidden, torch.arange(2, device=self.device).view(1, 1, 2)).isfinite().all())
 
     def forward(
         self,

@@ -16,7 +16,7 @@ from gptcli.model.objectives import language_model_loss
 class GptcliForCausalLM(GptcliPreTrainedModel, GenerationMixin):
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
-        self.transformer = GptcliModel(config)
+        self.transformer = GptcliModel(config)  # transformer.py's, unless config.backbone names another
         self.post_init()
 
     def forward(
@@ -44,12 +44,13 @@ class GptcliForCausalLM(GptcliPreTrainedModel, GenerationMixin):
     def forward_flat(self, batch: TextBatch) -> dict[str, Tensor]:
         """Return this micro-batch's share of the update's L1 or, when scoring, each target's log-probability."""
         hidden, targets = self.transformer.flat_hidden_states(batch.flat), batch.targets
-        if targets.weights is None:
+        if targets.weights is None:  # as they are when scoring
             return {"log_probs": target_log_probs(self.transformer, hidden, targets)}
-        if self.config.kernels:
+        if self.config.kernels:  # the same value as the lines below, without making all the logits
             return {"loss": l1_kernel(self.transformer, hidden, targets)}
         logits = self.transformer.logits(targets.select(hidden))
-        return {"loss": language_model_loss(logits, targets.tokens) * targets.weights.sum()}
+        share_of_update = targets.weights.sum()
+        return {"loss": language_model_loss(logits, targets.tokens) * share_of_update}
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.transformer.output_layer()

@@ -39,6 +39,7 @@ _OWN_FILES = (
     "checkpoints/snapshot-[0-9]*",
     "checkpoints/partial",
     "trackers",
+    "folds/[0-9]*",
     "submission/*.tsv",
 )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from pydantic import BaseModel
 
-from gptcli.data.tasks.batches import rows_of, task_batch
+from gptcli.data.tasks.batches import sizes_of, task_batch
 from gptcli.data.tasks.examples import Example, Format, Label
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.splits import Split
@@ -58,13 +58,13 @@ class Predictor:
         inputs = Inputs([examples[n] for n in order], format, self.tokenizer, self.max_length, self.long_text)
 
         def score(numbers: list[int]) -> list[Answer]:
-            batch, _ = task_batch([rows_of(inputs, number, shares) for number in numbers])
+            batch, _ = task_batch(inputs, numbers, shares)
             logits = self.model(flat=batch.to(self.hardware.device))["logits"].float().cpu()
             if not logits.amax(-1).isfinite().all():
                 raise RunError("The model's scores are not finite. Try --precision fp32, or train with a lower --lr.")
             return _answers(logits, config.problem_type)
 
-        sizes = [sum(map(len, rows_of(inputs, number, shares))) for number in range(len(inputs))]
+        sizes = sizes_of(inputs, range(len(inputs)), shares)
         found = dict(zip(order, score_in_batches(self.model, sizes, score, self.hardware, title), strict=True))
         return Predictions([found[number] for number in range(len(examples))], inputs.truncated)
 
@@ -80,19 +80,27 @@ def _answers(logits: torch.Tensor, problem_type: str | None) -> list[Answer]:
 
 class _Row(BaseModel):
     prediction: Label
+    confidence: float | None = None
+    probabilities: list[float] = []
 
 
 def write_predictions(split: Split, predictions: Predictions, path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for example, answer in zip(split.examples, predictions.answers, strict=True):
             row = {"index": example.index, "part": example.part, "label": example.label}
-            file.write(json.dumps(row | {"prediction": answer.value, "confidence": answer.confidence}) + "\n")
+            row |= {"prediction": answer.value, "confidence": answer.confidence, "probabilities": answer.probabilities}
+            file.write(json.dumps(row) + "\n")
 
 
 def read_predictions(path: Path, split: Split) -> list[Label]:
+    return [answer.value for answer in read_answers(path, split)]
+
+
+def read_answers(path: Path, split: Split) -> list[Answer]:
     try:
         lines = path.read_bytes().splitlines()
-        return [_Row.model_validate_json(line).prediction for line, _ in zip(lines, split.examples, strict=True)]
+        rows = [_Row.model_validate_json(line) for line, _ in zip(lines, split.examples, strict=True)]
+        return [Answer(row.prediction, row.confidence, row.probabilities) for row in rows]
     except (OSError, ValueError) as error:
         raise UsageError(
             f"{path} is damaged or missing. Restore it, or remove its folder to run that again."

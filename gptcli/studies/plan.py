@@ -184,6 +184,8 @@ class Plan:
         model = cell.start.given or self.sources.find_model(folder)
         settings = cell.overrides | {"seed": cell.seed}
         command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name]
+        if cell.task.data.task.layout and "method" not in settings:  # with --train, the default is another
+            command += ["--method", "paper"]
         command += as_assignments(settings, ["save_weights"])
         return Finetuning(self.sources.place, plan_finetuning(cell.task.data, model, settings), command)
 

@@ -27,13 +27,13 @@ def shown_by(display: Display | None) -> Iterator[None]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back the progress and messages of work that only serves another job."""
+def quietly(shows_progress: bool = False) -> Iterator[None]:
+    """Hold back the messages, and the progress, of work that only serves another job."""
     logger = logging.getLogger("gptcli")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with shown_by(None):
+        with shown_by(_display if shows_progress else None):
             yield
     finally:
         logger.setLevel(level)

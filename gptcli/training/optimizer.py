@@ -27,7 +27,7 @@ class Optimizer(torch.optim.Optimizer):
         for_adam = [parameter for name, parameter in named.items() if name not in for_muon | apart]
         groups: list[dict[str, Any]] = [
             {"params": [p for p in for_adam if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in for_adam if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in for_adam if p.ndim == 1], "weight_decay": 0.0},  # gains and biases
         ]
         groups += [{"params": [named[key]], "weight_decay": settings.weight_decay, "lr": embedding_lr} for key in apart]
         betas = (settings.beta1, settings.beta2)

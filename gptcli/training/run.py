@@ -1,7 +1,6 @@
 """A run from claiming its folder to finishing it, in step across processes."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,14 +11,15 @@ from typing import Any, TypeVar
 import torch
 
 from gptcli.data.batching import BatchSource
+from gptcli.data.tasks.recipe import Task
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.results import FinetuneResult, PretrainResult
-from gptcli.runs.checkpoints import Checkpoints
+from gptcli.runs.checkpoints import Checkpoints, TrainingState
 from gptcli.runs.folder import RunFolder, locked
 from gptcli.runs.logbook import check_trackers, draw_losses, open_log, read_log
 from gptcli.runs.models import KEPT_START, StoredModel, refuse_writing_over
-from gptcli.runs.record import Identity
+from gptcli.runs.record import Identity, RunInputs
 from gptcli.runs.saving import run_card, save_all_but_weights, save_model
 from gptcli.settings import MOST_STEPS, Execution, Training
 from gptcli.system import progress
@@ -30,7 +30,7 @@ from gptcli.training.agreement import require_kernels_to_match_formulas
 from gptcli.training.cost import time_an_update, tokens_per_pass
 from gptcli.training.loop import Trainable, Trainer, open_trainer
 from gptcli.training.recovery import Recovery
-from gptcli.training.schedule import rate_factor, rates_in_words, warmup_steps
+from gptcli.training.schedule import length_in_steps, rate_factor, rates_in_words, warmup_steps
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", PretrainResult, FinetuneResult)
@@ -64,6 +64,13 @@ class Step:
 
 
 class Run:
+    # Set by `train`.
+    model: Trainable
+    tokenizer: Tokenizer
+    steps: int
+    state: TrainingState
+    recovery: Recovery
+
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self.plan, self.folder, self.hardware = plan, folder, plan.hardware
         self.shown_scores: list[dict[str, Any]] = []  # drawn, but not logged, as the clock chose their steps
@@ -76,15 +83,17 @@ class Run:
             log.warning("Other code made it: an edit, or another version. To run it again with this, add --overwrite.")
         return kind.model_validate(stored | {"out": str(self.folder.path)})
 
-    def train(self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, **facts: Any) -> Iterator[Step]:
-        """Record the run with `facts`, and train it from its newest checkpoint to its end."""
+    def train(
+        self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, inputs: RunInputs, task: Task | None = None
+    ) -> Iterator[Step]:
+        """Record the run, and train it from its newest checkpoint to its end."""
         self.model, self.tokenizer = model, tokenizer
         require_kernels_to_match_formulas(model.config, self.hardware)
         execution = self._choose_execution()
         trackers = {"log_with": execution.tracker or None, "project_dir": str(self.folder.path / "trackers")}
         with open_trainer(model, source, self.plan.settings, self.hardware, execution, **trackers) as trainer:
             self.steps = self.folder.record.steps or _plan_steps(trainer)
-            self._record_start(trainer, execution=execution, **facts)
+            self._record_start(trainer, execution=execution, inputs=inputs, task=task)
             self.recovery = Recovery(trainer, execution, self.folder.path, self.steps)
             self.state = self.recovery.state
             yield from self._steps(trainer)
@@ -204,13 +213,12 @@ def open_run(plan: Plan, out: Path, overwrite: bool) -> Iterator[Run]:
 
 def _plan_steps(trainer: Trainer) -> int:
     settings = trainer.settings
-    lengths = [settings.steps] if settings.steps else []
-    if settings.epochs:
-        lengths.append(math.ceil(settings.epochs * trainer.loader.source.steps_per_epoch))
+    steps = length_in_steps(settings, trainer.loader.source.steps_per_epoch)
     if minutes := getattr(settings, "minutes", None):
         seconds = time_an_update(trainer, patience_seconds=min(0.015 * 60 * minutes, 30))
-        lengths.append(max(int(60 * minutes / seconds), 1))
-        log.info(f"An update takes {seconds:.3f} s, so {minutes:g} minutes are {lengths[-1]:,} updates.")
-    if min(lengths) > MOST_STEPS:
-        raise UsageError(f"That is {min(lengths):,} updates, and the limit is {MOST_STEPS:,}. Shorten the run.")
-    return min(lengths)
+        in_time = max(int(60 * minutes / seconds), 1)
+        log.info(f"An update takes {seconds:.3f} s, so {minutes:g} minutes are {in_time:,} updates.")
+        steps = min(steps, in_time)
+    if steps > MOST_STEPS:
+        raise UsageError(f"That is more than the limit of {MOST_STEPS:,} updates. Shorten the run.")
+    return steps

@@ -2,9 +2,15 @@
 
 import math
 
-from gptcli.settings import PretrainSettings, Training
+from gptcli.settings import MOST_STEPS, PretrainSettings, Training
 
 _DECAY_SHARE = 0.5  # of a hold-decay run
+
+
+def length_in_steps(settings: Training, steps_per_epoch: int) -> int:
+    """The shorter of `steps` and `epochs` holds, though never fewer than `least_steps` for the sake of `epochs`."""
+    by_epochs = max(math.ceil(settings.epochs * steps_per_epoch), settings.least_steps) if settings.epochs else None
+    return min(filter(None, [settings.steps, by_epochs]), default=MOST_STEPS + 1)
 
 
 def warmup_steps(settings: Training, steps: int) -> int:

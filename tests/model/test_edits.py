@@ -45,7 +45,7 @@ def edit(monkeypatch, owner, name, old, new):
 @pytest.fixture
 def finetune(pretrained):
     file = write_task("a.csv", "classification", 20)
-    return ["finetune", "--train", file, "--model", pretrained, "--steps", 2]
+    return ["finetune", "--train", file, "--model", pretrained, "--steps", 2, "--method", "paper"]
 
 
 @pytest.mark.parametrize("name", EDITS)

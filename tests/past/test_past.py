@@ -17,8 +17,8 @@ EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(HE
 def afresh(command):
     """Return the words that start an old command's run anew. Where a default has changed, name the old one here."""
     words = shlex.split(command)
-    if "--train" in words and "--model" not in words:
-        words += ["--model", "openai-community/gpt2"]
+    if "--train" in words:
+        words += ["--method", "paper"]
     if "llama" in words:  # a new run now begins each text with this tokenizer's start token, so take that away
         path = Path("llama/tokenizer.json")
         path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
@@ -102,7 +102,9 @@ def test_a_stored_study_has_nothing_left_to_run(release):
     past = copy_of(release)["study"]
     again = run(*shlex.split(past["command"]), "--out", "study", "--json")
     assert "Running" not in again.stderr
-    result = json.loads(again.stdout.replace(f"{Path.cwd()}/", "").replace(str(Path.cwd()), "."))
+    result = json.loads(
+        again.stdout.replace(" --method paper", "").replace(f"{Path.cwd()}/", "").replace(str(Path.cwd()), ".")
+    )
     assert_has(result["cells"], past["result"]["cells"])
 
 
@@ -120,3 +122,10 @@ def test_a_new_record_has_every_field_of_an_old_one(release, name):
     old, new = (json.loads(Path(folder, "run.json").read_text()) for folder in (name, "afresh"))
     assert old.keys() <= new.keys()
     assert_has(new["task"], old["task"])
+
+
+@each("unfinished")
+def test_an_unfinished_run_goes_on_from_its_folder_alone(release, name):
+    past = copy_of(release)["unfinished"][name]
+    assert "Resuming from step " in run("resume", name).stderr
+    assert losses(name) == pytest.approx(past["losses"], abs=1e-4)

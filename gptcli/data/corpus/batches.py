@@ -63,13 +63,15 @@ class TextBatches:
     def micro_batches(self, step: int, cutter: Cutter) -> list[TextBatch]:
         return [
             self._batch([self.ids[start : start + self.context + 1] for start in starts])
-            for starts in cutter.cut(self.starts(step), [self.context] * self.batch_size)
+            for starts in cutter.cut(self.starts(step), sizes=[self.context] * self.batch_size)
         ]
 
     def _batch(self, windows: Sequence[np.ndarray]) -> TextBatch:
-        flat, _ = pack([merge([opened_with(self.opening, window[:-1])]) for window in windows])
-        targets = as_indices([window[1:] for window in windows])
-        return TextBatch(flat, Targets(targets, torch.full(targets.shape, 1 / (self.batch_size * self.context))))
+        inputs = [opened_with(self.opening, window[:-1]) for window in windows]
+        next_tokens = as_indices([window[1:] for window in windows])
+        share = 1 / (self.batch_size * self.context)  # each token's part in the update's mean loss
+        flat, _places = pack([merge([sequence]) for sequence in inputs])  # nothing is shared: one sequence to a row
+        return TextBatch(flat, Targets(next_tokens, torch.full(next_tokens.shape, share)))
 
 
 def opened_with(opening: Sequence[int], window: np.ndarray) -> np.ndarray:

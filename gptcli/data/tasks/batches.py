@@ -1,6 +1,6 @@
 """Fine-tuning batches: flat, with the answers of a question sharing one copy of their prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -20,14 +20,35 @@ def rows_of(inputs: Inputs, number: int, share_prefixes: bool) -> list[TokenTree
     return [merge([sequence]) for sequence in sequences]
 
 
-def task_batch(examples: Sequence[list[TokenTree]]) -> tuple[TaskBatch, list[np.ndarray]]:
-    """Return a batch to score, and the places of each sequence's tokens in it."""
-    flat, paths = pack([row for rows in examples for row in rows])
+def task_batch(inputs: Inputs, numbers: Sequence[int], share_prefixes: bool) -> tuple[TaskBatch, list[np.ndarray]]:
+    """Return these examples as a batch to score, and the places of each sequence's tokens in it."""
+    examples = [rows_of(inputs, number, share_prefixes) for number in numbers]
+    flat, paths = pack([row for rows in examples for row in rows], inputs.prompt_start if share_prefixes else 0)
     counts = np.array([sum(len(row.paths) for row in rows) for rows in examples])
     places = np.full((len(examples), counts.max(), max(map(len, paths))), -1)
     for (example, sequence), path in zip(np.argwhere(np.arange(counts.max()) < counts[:, None]), paths, strict=True):
         places[example, sequence, : len(path)] = path
-    return TaskBatch(flat, torch.from_numpy(places)), paths
+    last_tokens = np.unique([path[-1] for path in paths])
+    return TaskBatch(flat, torch.from_numpy(places), torch.from_numpy(last_tokens)), paths
+
+
+def sizes_of(inputs: Inputs, numbers: Iterable[int], share_prefixes: bool) -> list[int]:
+    return [sum(map(len, rows_of(inputs, number, share_prefixes))) for number in numbers]
+
+
+@dataclass(frozen=True)
+class FrozenStates:
+    """What the first `layers` layers give for each sequence of each example, (its tokens, width)."""
+
+    layers: int
+    by_example: list[list[torch.Tensor]]
+
+    def added_to(self, batch: TaskBatch, numbers: Sequence[int], paths: list[np.ndarray]) -> TaskBatch:
+        known = [states for number in numbers for states in self.by_example[number]]
+        flat = known[0].new_empty(len(batch.flat.tokens), known[0].shape[1])
+        for path, states in zip(paths, known, strict=True):
+            flat[path] = states
+        return replace(batch, frozen_layers=self.layers, frozen_states=flat)
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,7 @@ class TaskBatches:
     seed: int
     lm_coef: float
     share_prefixes: bool
+    frozen: FrozenStates | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -54,16 +76,18 @@ class TaskBatches:
         return len(self.numbers(step))
 
     def micro_batches(self, step: int, cutter: Cutter) -> list[TaskBatch]:
-        rows = {number: rows_of(self.inputs, number, self.share_prefixes) for number in self.numbers(step)}
-        sizes = {number: sum(map(len, rows[number])) for number in rows}
-        sequences = sum(len(row.paths) for example in rows.values() for row in example)
-        longest_first = sorted(rows, key=lambda number: -sizes[number])
+        everything = self.numbers(step)
+        sizes = dict(zip(everything, sizes_of(self.inputs, everything, self.share_prefixes), strict=True))
+        sequences = sum(len(self.inputs.sequences(number)) for number in everything)
+        longest_first = sorted(everything, key=lambda number: -sizes[number])
         batches = []
         for numbers in cutter.cut(longest_first, [sizes[number] for number in longest_first]):
-            batch, paths = task_batch([rows[number] for number in numbers])
+            batch, paths = task_batch(self.inputs, numbers, self.share_prefixes)
+            if self.frozen:
+                batch = self.frozen.added_to(batch, numbers, paths)
             targets = self._targets(batch.flat, paths, sequences) if self.lm_coef else None
             batch = replace(batch, labels=self.labels[numbers], targets=targets, lm_coef=self.lm_coef)
-            shares = (len(numbers) / len(rows), len(paths) / sequences)
+            shares = (len(numbers) / len(everything), len(paths) / sequences)
             batches.append(replace(batch, share_of_examples=shares[0], share_of_sequences=shares[1]))
         return batches
 

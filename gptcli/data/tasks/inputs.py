@@ -35,6 +35,8 @@ class Inputs:
     ) -> None:
         self.format, self.special, self.long_text = format, Special(*tokenizer.wrapping), long_text
         self.task_tokens = tokenizer.task_ids
+        # How many tokens a batch can run once for all. The paper's start token keeps its own dropout in each sequence.
+        self.prompt_start = 0 if self.special.start[-1:] == self.task_tokens[:1] else len(self.special.start)
         room = room_for_text(format, self.special, max_length)
         if room < 1:
             raise UsageError(
@@ -49,9 +51,6 @@ class Inputs:
         lengths = [[size_of[part] for part in parts] for parts in self._parts]
         self._kept = [kept_lengths(format, whole, room) for whole in lengths]
         self.truncated = sum(kept != whole for kept, whole in zip(self._kept, lengths, strict=True))
-
-    def shown(self, number: int, tokenizer: Tokenizer) -> str:
-        return "\n".join(tokenizer.decode(ids.tolist()) for ids in self.sequences(number))
 
     def __len__(self) -> int:
         return len(self._parts)

@@ -52,12 +52,15 @@ class FlatBatch(_Tensors):
     positions: Tensor  # (N,)
     groups: list[RowGroup]
     slots: Tensor | None = None  # (N,) each token's place in the rows laid end to end; None if they need no padding
-    padding: Tensor | None = None  # the places that hold no token
+    padding: Tensor | None = None  # the places that hold no token of their own
+    repeats: Tensor | None = None  # (rows, P) the places where other rows begin with the first P tokens too
 
     def to_rows(self, flat: Tensor) -> list[Tensor]:
         """Turn (N, …) into one (R, L, …) for each group, with zeros after the end of each row."""
         if self.slots is not None:
-            flat = _Move.apply(flat, self.pad, self.unpad)
+            tokens, flat = flat, _Move.apply(flat, self.pad, self.unpad)
+            if self.repeats is not None:
+                flat[self.repeats] = tokens[: self.repeats.shape[1]]
         pieces = flat.split([group.rows * group.length for group in self.groups]) if len(self.groups) > 1 else [flat]
         return [piece.unflatten(0, (group.rows, -1)) for piece, group in zip(pieces, self.groups, strict=True)]
 
@@ -120,8 +123,11 @@ class TextBatch(_Tensors):
 class TaskBatch(_Tensors):
     flat: FlatBatch
     places: Tensor  # (B, K, L) where in `flat` each sequence's tokens are, and then -1
+    last_tokens: Tensor  # the places where a sequence ends, each once
     labels: Tensor | None = None  # (B,)
     share_of_examples: float = 1.0  # in the whole update
     share_of_sequences: float = 1.0
     targets: Targets | None = None  # None when the auxiliary loss is off
     lm_coef: float = 0.0
+    frozen_layers: int = 0
+    frozen_states: Tensor | None = None  # (N, width) what those layers give, if that is known already

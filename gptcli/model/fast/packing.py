@@ -48,36 +48,44 @@ def merge(sequences: Sequence[np.ndarray]) -> TokenTree:
     return TokenTree(tokens[:size], positions[:size], visible_until[:size], paths)
 
 
-def pack(rows: Sequence[TokenTree]) -> tuple[FlatBatch, list[np.ndarray]]:
-    """Return the batch, and the places in it of every sequence's tokens, in the order given."""
+def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np.ndarray]]:
+    """Return the batch, and the places in it of every sequence's tokens, in the order given.
+
+    All rows begin with the same `shared` tokens, such as a prompt's. The batch holds those once.
+    """
     groups: list[list[int]] = []
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
         if groups and len(rows[number]) >= _LEAST_FILL * _round_up(len(rows[groups[-1][0]])) - _LENGTH_STEP:
             groups[-1].append(number)
         else:
             groups.append([number])
-    needs_padding = len({len(row) for row in rows}) > 1
+    shared = shared if len(rows) > 1 else 0
+    needs_padding = shared > 0 or len({len(row) for row in rows}) > 1
 
-    row_groups, slots, starts = [], [], {}
+    row_groups, slots, tokens, positions, repeats, places = [], [], [], [], [], {}
     flat_size = padded_size = 0
     for group in groups:
         length = _round_up(len(rows[group[0]])) if needs_padding else len(rows[group[0]])
         row_groups.append(_row_group([rows[number] for number in group], length))
         for number in group:
-            starts[number] = flat_size
-            slots.append(padded_size + np.arange(len(rows[number])))
-            flat_size += len(rows[number])
+            row, known = rows[number], shared if flat_size else 0  # the first row brings the shared tokens
+            places[number] = np.concatenate([np.arange(known), flat_size + np.arange(len(row) - known)])
+            tokens.append(row.tokens[known:])
+            positions.append(row.positions[known:])
+            slots.append(padded_size + np.arange(known, len(row)))
+            repeats.append(padded_size + np.arange(known))
+            flat_size += len(row) - known
             padded_size += length
 
-    filled = np.concatenate(slots)
     batch = FlatBatch(
-        tokens=as_indices([rows[number].tokens for number in starts]),
-        positions=as_indices([rows[number].positions for number in starts]),
+        tokens=as_indices(tokens),
+        positions=as_indices(positions),
         groups=row_groups,
-        slots=as_indices([filled]) if needs_padding else None,
-        padding=as_indices([np.delete(np.arange(padded_size), filled)]) if needs_padding else None,
+        slots=as_indices(slots) if needs_padding else None,
+        padding=as_indices([np.delete(np.arange(padded_size), np.concatenate(slots))]) if needs_padding else None,
+        repeats=as_indices(repeats).view(-1, shared) if shared else None,
     )
-    return batch, [starts[number] + path for number, row in enumerate(rows) for path in row.paths]
+    return batch, [places[number][path] for number, row in enumerate(rows) for path in row.paths]
 
 
 def as_indices(arrays: Sequence[np.ndarray]) -> torch.Tensor:

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gptcli.model.backbone import GptcliModel
+
+# The parts of a block whose output for one token matters to no other token of that block.
+_OF_ONE_TOKEN = ("mlp", "attn.c_proj", "self_attn.q_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense")
 
 
 @contextmanager
@@ -25,6 +28,25 @@ def _with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator
             del module.forward
             if before:
                 module.forward = before
+
+
+def last_block_only_at(backbone: GptcliModel, tokens: Tensor) -> AbstractContextManager[None]:
+    """Where only these tokens' last hidden states are read, the others need only their keys and values there."""
+    block = backbone.blocks[-1]
+    if block.training and ("forward" in vars(block) or getattr(block, "gradient_checkpointing", False)):
+        return nullcontext()  # a compiled or recomputed block has to be the same each time
+    parts = [part for name, part in block.named_modules() if name in _OF_ONE_TOKEN]
+    return _with_forwards({part: partial(_only_at, tokens, part.forward) for part in parts})
+
+
+def _only_at(tokens: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    outputs = forward(x.index_select(-2, tokens))
+    return outputs.new_zeros(*x.shape[:-1], outputs.shape[-1]).index_copy(-2, tokens, outputs)
+
+
+def first_blocks_giving(backbone: GptcliModel, count: int, states: Tensor) -> AbstractContextManager[None]:
+    """Frozen blocks give what they gave for the same text before, so they need not run."""
+    return _with_forwards({block: lambda x, *_, **__: states.view_as(x) for block in backbone.blocks[:count]})
 
 
 def compiled_blocks(backbone: GptcliModel) -> AbstractContextManager[None]:

@@ -55,3 +55,13 @@ def merge_lora(
         a, b = (trained[f"{name}.lora_{letter}.default.weight"] for letter in "AB")
         weights[f"{name}.weight"] = weights[f"{name}.weight"].float() + _SCALE * b @ a
     return weights
+
+
+def merge_in_place(model: TaskModel) -> None:
+    """Turn a model that has no task tokens into a plain one."""
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "base_layer"):
+            lora: Any = layer
+            lora.merge()
+            model.set_submodule(name, lora.base_layer)
+    model.config.update(dict.fromkeys(("lora_rank", "base_model", "base_commit", "base_fingerprint")))

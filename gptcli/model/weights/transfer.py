@@ -49,8 +49,8 @@ def assemble(kind: type[Model], config: GptcliConfig, weights: dict[str, Tensor]
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(faults[:3])}{more}.")
-    # A copy, because loaded tensors may be mapped from a file that is later replaced.
-    own = {key: torch.empty(tensor.shape).copy_(tensor) for key, tensor in weights.items()}
+    # Each is copied, as it may be mapped from a file that is later replaced. It is then let go, to save memory.
+    own = {key: torch.empty(shape).copy_(weights.pop(key)) for key, shape in expected.items()}
     model.load_state_dict(own, assign=True)
     model.eval().transformer.verify(name)
     return model

@@ -1,0 +1,82 @@
+"""`--method prompt`: words in place of the task tokens, a head that starts from the labels' names, gentle tuning."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptcli.data.tasks.examples import Example, Format
+from gptcli.data.tasks.inputs import Inputs
+from gptcli.data.tasks.recipe import Task
+from gptcli.errors import UsageError
+from gptcli.model import GptcliConfig
+from gptcli.model.head_start import head_for_amounts, head_for_classes, head_for_yes_or_no
+from gptcli.runs.configs import count_parameters
+from gptcli.scoring.predictions import Predictor
+from gptcli.scoring.vectors import TrainingTexts
+
+PROMPTS: dict[Format, str] = {
+    "classification": 'This text: "{text}" means in one word: "',
+    "entailment": '"{text}" Does that mean "{other}"? Answer:',
+    "similarity": '"{text}" and "{other}" mean',
+    "multiple-choice": "{text} {other}\nThat is",
+}
+_LEAST_PARAMETERS = 50_000_000  # a smaller model knows too little to follow a prompt, or to be left mostly frozen
+_TUNED_LAYERS = 10
+
+
+def prompt_settings(task: Task, config: GptcliConfig, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the method's defaults for this model."""
+    settings: dict[str, Any] = {"batch_size": 16, "warmup": 0.1, "lm_coef": 0.0, "head_dropout": 0.0}
+    settings["merge_lora"] = "lora" not in asked
+    if count_parameters(config) < _LEAST_PARAMETERS:
+        return settings | {
+            "prompt": "{text}\n" if task.format == "classification" else "{text}\n{other}\n",
+            "least_steps": 100,
+        }
+    settings |= {"prompt": PROMPTS[task.format], "dropout": 0.0, "least_steps": 30}
+    settings["freeze_layers"] = max(config.n_layer - _TUNED_LAYERS, 0)
+    return settings | ({"lora": 8, "lr": 1e-3} if asked.get("lora", True) else {})
+
+
+def prompt_pieces(prompt: str, format: Format) -> list[str]:
+    """Return the words before, between and after the texts."""
+    places = ["{text}"] if format == "classification" else ["{text}", "{other}"]
+    pieces = re.split(r"\{text\}|\{other\}", prompt)
+    if re.findall(r"\{text\}|\{other\}", prompt) != places or not pieces[-1]:
+        raise UsageError(
+            f"The prompt needs {' and then '.join(places)}, and must end with words of its own, "
+            f"as in: {PROMPTS[format]!r}"
+        )
+    return [pieces[0], "".join(pieces[1:-1]), pieces[-1]]
+
+
+def fit_head(texts: TrainingTexts, labels: Tensor, balanced: bool) -> None:
+    model, config, each = texts.model, texts.model.config, texts.vectors()
+    vectors = torch.stack([some.sum(dim=0) for some in each])  # both orders of a pair are added, as the head does
+    if config.task_format == "multiple-choice":
+        is_right = torch.cat([torch.arange(len(some)) == label for some, label in zip(each, labels, strict=True)])
+        weights = head_for_yes_or_no(torch.cat(each), is_right[:, None])
+    elif config.problem_type == "regression":
+        weights = head_for_amounts(vectors, (labels - config.target_mean) / config.target_std)
+    elif config.problem_type == "multi_label_classification":
+        weights = head_for_yes_or_no(vectors, labels, balanced)
+    else:
+        names = [label_in_words(label) for label in (config.id2label or {}).values()]
+        is_one_text = config.task_format == "classification"  # a name cannot stand for a pair
+        named = vectors_of(names, texts.predictor) if is_one_text else torch.zeros(len(names), vectors.shape[1])
+        weights = head_for_classes(vectors, labels, named, balanced)
+    model.score.load_state_dict({"weight": weights})
+
+
+def label_in_words(label: str) -> str:
+    """`card_arrival` and `CardArrival` are both "card arrival"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", label)
+    return " ".join(spaced.lower().split()) or label
+
+
+def vectors_of(texts: Sequence[str], predictor: Predictor) -> Tensor:
+    inputs = Inputs([Example((text,)) for text in texts], "classification", predictor.tokenizer, predictor.max_length)
+    return torch.cat(TrainingTexts(predictor, inputs).vectors())

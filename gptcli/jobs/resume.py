@@ -1,0 +1,55 @@
+"""Go on with a run from what its folder has recorded."""
+
+from contextlib import chdir
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gptcli.errors import UsageError
+from gptcli.jobs.evaluate import find_data
+from gptcli.jobs.finetune import run_finetuning
+from gptcli.jobs.finetune_plan import plan_finetuning
+from gptcli.jobs.pretrain import plan_pretraining, run_pretraining
+from gptcli.results import FinetuneResult, PretrainResult
+from gptcli.runs.models import StoredModel, find_start
+from gptcli.runs.record import RunRecord, read_run
+from gptcli.settings import Execution, PretrainSettings
+
+
+def resume_run(folder: Path, **execution: Any) -> PretrainResult | FinetuneResult:
+    record = read_run(folder)
+    if record is None or record.command == "eval":
+        raise UsageError(f"{folder} is not the folder of a pretraining, a fine-tuning or a study.")
+    if others := [key for key in execution if key not in Execution.model_fields]:
+        raise UsageError(f"A resumed run keeps its settings, so it cannot take {others[0]}.")
+    # The run takes its micro-batches and threads again by itself, if the hardware is the same.
+    execution = record.execution.model_dump(exclude={"micro_batch_tokens", "threads"}) | execution
+    home = Path(record.started_in) if record.started_in and Path(record.started_in).is_dir() else Path.cwd()
+    folder = folder if home == Path.cwd() else folder.resolve()
+    with chdir(home):  # where the model's name meant what it did
+        return (_pretraining if record.command == "pretrain" else _finetuning)(record, folder, execution)
+
+
+def _pretraining(record: RunRecord, folder: Path, execution: dict[str, Any]) -> PretrainResult:
+    settings = record.settings_as(PretrainSettings).model_dump() | execution
+    was_given_a_tokenizer = record.fingerprints["tokenizer"] and not record.inputs.model
+    plan_from = partial(plan_pretraining, record.inputs.corpus, None, folder if was_given_a_tokenizer else None)
+    return run_pretraining(plan_from(_start(record, folder) if record.inputs.model else None, settings), folder)
+
+
+def _finetuning(record: RunRecord, folder: Path, execution: dict[str, Any]) -> FinetuneResult:
+    assert record.task is not None
+    if record.task.layout and not record.inputs.train:
+        raise UsageError(
+            f"The rows of {folder} came from Python, and not from a file. Call `finetune` with them again."
+        )
+    try:
+        data = find_data(record, str(folder), record.task, None)
+    except UsageError as error:
+        raise UsageError(f"{str(error).partition('. ')[0]}. Restore the data, and resume again.") from error
+    settings = record.finetune_settings().model_dump() | execution
+    return run_finetuning(plan_finetuning(data, _start(record, folder), settings), folder)
+
+
+def _start(record: RunRecord, folder: Path) -> StoredModel:
+    return find_start(str(record.inputs.model), folder, False, None, lambda start: record)

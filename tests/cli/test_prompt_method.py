@@ -1,0 +1,178 @@
+"""--method prompt, its shortcuts against the plain path, --folds, --dry-run and `resume`."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptcli.data.tasks.batches import TaskBatches
+from gptcli.data.tasks.inputs import Inputs
+from gptcli.model.fast.packing import merge, pack
+from gptcli.model.head_start import head_for_classes
+from gptcli.scoring.predictions import Predictor
+from gptcli.scoring.vectors import TrainingTexts
+from gptcli.settings import FinetuneSettings
+from gptcli.system.hardware import Hardware
+from tests.model.test_decoders import save_decoder
+from tests.model.test_flat_batches import KINDS, TOKENIZER, assert_same_update, gradient_of, padded, task_of
+from tests.support import (
+    MICRO,
+    error_of,
+    read_lines,
+    read_rows,
+    run,
+    run_json,
+    sets,
+    stop_at,
+    task_rows,
+    weights_of,
+    write_rows,
+    write_task,
+)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Give a tiny model the recipe of a large one: a prompt in words, frozen layers and LoRA."""
+    monkeypatch.setattr("gptcli.jobs.finetune_prompt._LEAST_PARAMETERS", 0)
+    monkeypatch.setattr("gptcli.jobs.finetune_prompt._TUNED_LAYERS", 1)
+    save_decoder("llama", num_hidden_layers=4)
+    return ["finetune", "--train", write_task("a.csv", "classification", 40), "--model", "stock", "--precision", "fp32"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_shared_prompt_frozen_states_and_a_short_last_block_give_the_plain_update(kind):
+    model, examples, _ = task_of(kind)
+    tokenizer, format = TOKENIZER.with_prompt("Read: ", " and ", " is"), model.config.task_format
+    inputs, labels = Inputs(examples, format, tokenizer, 200), torch.tensor([example.label for example in examples])
+    for frozen in (model.transformer.wte, model.transformer.wpe, model.transformer.h[0]):
+        frozen.requires_grad_(False)
+    loss = model(*padded(inputs), labels=labels).loss
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradient = torch.cat([one.flatten() for one in torch.autograd.grad(loss, trained)])
+
+    settings = FinetuneSettings(method="prompt", freeze_layers=1, dropout=0)
+    frozen = TrainingTexts(Predictor(model, tokenizer, 200, Hardware("cpu", "fp32")), inputs, settings).frozen_states()
+    calls = []
+    model.transformer.h[0].mlp.register_forward_hook(lambda *given: calls.append("frozen"))
+    model.transformer.h[1].mlp.c_fc.register_forward_hook(lambda module, given, output: calls.append(len(output)))
+    assert_same_update(model, TaskBatches(inputs, labels, 7, 0, 0.0, True, frozen), 10_000, loss, gradient)
+    assert "frozen" not in calls and calls[0] <= sum(len(inputs.sequences(n)) for n in range(7))
+
+
+def test_a_shared_prompt_has_the_plain_auxiliary_loss_and_gradient():
+    model, examples, _ = task_of("entailment")
+    model.config.prompt = ["Read: ", " and ", " is"]
+    inputs = Inputs(examples, "entailment", TOKENIZER.with_prompt(*model.config.prompt), 200)
+    labels = torch.tensor([example.label for example in examples])
+    loss = model(*padded(inputs), labels=labels, lm_coef=0.5).loss
+    assert_same_update(model, TaskBatches(inputs, labels, 7, 0, 0.5, True), 10_000, loss, gradient_of(loss, model))
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=2, max_size=5), st.integers(1, 5))
+def test_a_shared_start_is_packed_once_and_begins_every_row(texts, shared):
+    sequences = [[9] * shared + text for text in texts]
+    batch, paths = pack([merge([np.array(sequence)]) for sequence in sequences], shared)
+    assert len(batch.tokens) == shared + sum(map(len, texts))
+    assert [batch.tokens[path].tolist() for path in paths] == sequences
+    rows = [
+        [token - 1 for token in row if token] for group in batch.to_rows(batch.tokens + 1) for row in group.tolist()
+    ]
+    assert sorted(rows) == sorted(sequences)
+
+
+def test_the_fitted_head_is_honest_about_rows_that_it_has_not_seen():
+    torch.manual_seed(0)
+    labels, centres = torch.arange(4300) % 3, 0.25 * torch.randn(3, 40)
+    vectors = 5 + centres[labels] + torch.randn(4300, 40)
+    probabilities = (vectors[300:] @ head_for_classes(vectors[:300], labels[:300], torch.zeros(3, 40)).T).softmax(1)
+    confidence, guess = probabilities.max(dim=1)
+    accuracy = (guess == labels[300:]).float().mean()
+    assert 0.6 < accuracy < 0.9 and abs(confidence.mean() - accuracy) < 0.06
+
+
+def test_the_default_holds_whole_weights_and_exports_with_the_same_answers(as_if_large):
+    result = run_json(*as_if_large, "--dev", "a.csv", "--steps", 3)
+    assert result["method"] == "prompt" and result["trainable_parameters"] < 0.2 * result["parameters"]
+    Path("stock").rename("gone")
+    run("export", "runs/a", "--out", "export")
+    texts = [row["text"] for row in read_rows("a.csv")]
+    scored = pytest.approx([row["confidence"] for row in read_lines("runs/a/scores-dev.jsonl")], abs=1e-4)
+    assert [one["score"] for one in hf.pipeline("text-classification", model="export")(texts, batch_size=4)] == scored
+    model, tokenizer = (
+        hf.AutoModelForSequenceClassification.from_pretrained("runs/a"),
+        hf.AutoTokenizer.from_pretrained("runs/a"),
+    )
+    assert model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(1).amax(1).tolist() == scored
+
+
+@pytest.mark.parametrize("folds", [[], ["--folds", 2]], ids=["dev", "folds"])
+def test_it_resumes_exactly_from_its_folder_alone_and_is_usable_meanwhile(as_if_large, folds, monkeypatch):
+    command = [*as_if_large, "--steps", 4, *folds]
+    unbroken = run_json(*command, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 2)
+        run(*command, "--out", "stopped", status=130)
+        assert "at step 2" in run("predict", "stopped", "a.csv").stderr
+        if folds:
+            run("resume", "stopped", status=130)  # now in the first fold
+    Path("elsewhere").mkdir()
+    os.chdir("elsewhere")
+    resumed = run_json("resume", "../stopped")
+    assert weights_of("../stopped") == weights_of("../unbroken") and resumed["metrics"] == unbroken["metrics"]
+    assert read_lines("../stopped/scores-dev.jsonl") == read_lines("../unbroken/scores-dev.jsonl")
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "multi-label"])
+def test_every_kind_of_file_is_learnt_by_default_from_few_rows(kind, pretrained):
+    rows = task_rows("entailment" if kind == "multi-label" else kind, 160)
+    flags = ["--model", pretrained, "--dev", "dev.csv"]
+    if kind == "multi-label":
+        rows = [{"text": row["premise"], "label": "good" if row["label"] != "no" else "bad;sad"} for row in rows]
+        flags.append("--multi-label")
+    write_rows("dev.csv", rows[100:])
+    result = run_json("finetune", "--train", write_rows("a.csv", rows[:100]), *flags)
+    assert result["method"] == "prompt" and next(iter(result["metrics"].values())) > 0.7
+
+
+def test_folds_score_every_row_once_beside_the_bag_of_words(pretrained):
+    command = ["finetune", "--train", write_task("a.csv", "classification", 31), "--model", pretrained, "--steps", 2]
+    assert "--folds 5" in run(*command, "--out", "plain").stdout
+    result = run_json(*command, "--folds", 3)
+    assert (result["examples"], result["train_examples"], result["split"]) == (31, 31, "folds")
+    assert result["interval"] and result["bag_of_words"] and result["auc"] is not None
+    parts = [json.loads(Path(f"runs/a/folds/{fold}/run.json").read_text())["result"] for fold in (1, 2, 3)]
+    assert sum(part["examples"] for part in parts) == 31 == parts[0]["examples"] + parts[0]["train_examples"]
+    for key in ("metrics", "bag_of_words"):
+        assert result[key]["accuracy"] == pytest.approx(sum(p[key]["accuracy"] * p["examples"] for p in parts) / 31)
+    assert "--file" in error_of("eval", "runs/a") and run_json("eval", "runs/a", "--file", "a.csv")["examples"] == 31
+    assert "--dev" in error_of(*command, "--folds", 3, "--dev", "a.csv", "--out", "other")
+
+
+def test_a_dry_run_shows_the_inputs_and_writes_nothing(pretrained):
+    command = ["finetune", "--train", write_task("a.csv", "classification", 20), "--model", pretrained, "--dry-run"]
+    plan = run_json(*command, *sets(prompt="so {text} is"))
+    assert plan["shown"][0]["input"] == f"so {read_rows('a.csv')[0]['text']} is" and plan["estimated_seconds"] > 0
+    assert sum(plan["class_counts"].values()) == plan["train_examples"] == 18 and not Path("runs").exists()
+    assert "<|extract|>" in run(*command, "--method", "paper").stdout
+    assert "needs {text}" in error_of(*command, *sets(prompt="no place")) + error_of(*command, *sets(prompt="{text}"))
+    assert "--method prompt" in error_of(*command, "--method", "paper", *sets(prompt="{text}."))
+
+
+def test_resume_goes_on_with_a_pretraining_and_refuses_other_folders(corpus, pretrained, monkeypatch):
+    command = ["pretrain", corpus, *MICRO, "--steps", 4, "--tokenizer", pretrained]
+    run(*command, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 2)
+        run(*command, "--out", "stopped", status=130)
+    assert "Resuming from step 2 " in run("resume", "stopped").stderr and weights_of("stopped") == weights_of(
+        "unbroken"
+    )
+    assert "already finished" in run("resume", "stopped").stderr
+    assert "is not the folder" in error_of("resume", ".")
