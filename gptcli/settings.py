@@ -176,6 +176,8 @@ class FinetuneSettings(Training):
     max_examples: int | None = Field(None, ge=1, description="Cap every split, with a sample that ignores the seed.")
     transfer_layers: int | None = Field(None, ge=0, description="Keep the embeddings and this many layers only.")
     freeze_layers: int | None = Field(None, ge=0, description="Leave the embeddings and this many layers untrained.")
+    keep_layers: int | None = Field(None, ge=1, description="Remove the layers above this many.")
+    temperature: float = Field(1.0, gt=0, description="After training, the head's scores are divided by this.")
     pooling: Pooling = Field("last", description="What the head reads: the last token, or the mean of all.")
     pretrained: bool = Field(True, description="false: take the model's shape and tokenizer, and none of its weights.")
     lora: int | None = Field(None, ge=1, le=1024, description="Train only LoRA matrices of this rank, and the head.")

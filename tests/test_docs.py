@@ -27,7 +27,7 @@ def test_the_readmes_commands_run_at_tiny_size(corpus, pretrained, published, mo
     shutil.copytree(published / "files", "data")
     write_task("reviews.csv", "classification", 30)
     write_task("new.csv", "classification", 3)
-    monkeypatch.setattr("gptcli.jobs.finetune.GPT2_MODEL", "runs/pretrain")
+    monkeypatch.setattr("gptcli.jobs.finetune.PROMPT_MODEL", "runs/pretrain")
     smaller = {
         "pretrain": [*MICRO, "--minutes", 0.002],
         "finetune": ["--steps", 1],

@@ -38,10 +38,12 @@ def preview(plan: FinetunePlan) -> DryRun:
     steps_per_epoch = math.ceil(len(inputs) / settings.batch_size)
     steps = length_in_steps(settings, steps_per_epoch)
     length = float(np.mean(sizes_of(inputs, range(0, len(inputs), len(inputs) // 500 + 1), True)))
-    forward = len(inputs) * length * forward_flops(config, length, predicts_tokens=settings.lm_coef > 0)
-    trained_share = 1 - (settings.freeze_layers or 0) / config.n_layer
+    forward = len(inputs) * (length - 0.9 * inputs.prompt_start) * forward_flops(config, length, settings.lm_coef > 0)
+    layers = settings.keep_layers or config.n_layer
+    trained_share = 1 - (settings.freeze_layers or 0) / layers
     passes = (2 if settings.lora else 3) * trained_share * steps / steps_per_epoch  # a backward pass costs one or two
     passes += len(plan.scored[0].examples) / len(inputs) + (1 if settings.method == "prompt" else 0)
+    passes *= layers / config.n_layer
     seconds = max(settings.folds or 0, 1) * passes * forward / (0.7 * matmul_flops_per_second(plan.hardware))
     return DryRun(
         task=task.name,

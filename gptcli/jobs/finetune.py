@@ -166,6 +166,7 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
                 step.scores[f"dev_{metric}"] = value
                 run.recovery.keep_if_best(METRICS[metric].sign * value)
     trainable_parameters = model.num_parameters(only_trainable=True)
+    model.score.weight.data /= settings.temperature  # tuning leaves a model surer than it is right
     if settings.merge_lora:
         merge_in_place(model)
 

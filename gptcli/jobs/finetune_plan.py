@@ -48,9 +48,10 @@ class FinetunePlan(Plan):
 
 def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, Any]) -> FinetunePlan:
     settings, execution = finetuning_settings(data.task, start.config, overrides)
-    for key in ("transfer_layers", "freeze_layers"):
-        if (layers := getattr(settings, key) or 0) > start.config.n_layer:
-            raise UsageError(f"{start.name} has {start.config.n_layer} layers, so {key} cannot be {layers}.")
+    for key in ("keep_layers", "transfer_layers", "freeze_layers"):
+        most = start.config.n_layer if key == "keep_layers" else settings.keep_layers or start.config.n_layer
+        if (layers := getattr(settings, key) or 0) > most:
+            raise UsageError(f"{start.name} has {most} layers to work with, so {key} cannot be {layers}.")
     if settings.folds and data.examples.get("dev") is not data.examples.get("train", []):
         raise UsageError("--folds scores the rows of --train. It does not go with --dev, --task or a study.")
     hardware = Hardware(execution.device, execution.precision)
@@ -71,6 +72,8 @@ def finetuning_settings(
     if asked.get("method") == "prompt":
         own |= prompt_settings(task, config, asked)
     settings, execution = resolve(FinetuneSettings, own, asked)
+    if settings.temperature != 1 and task.regression:
+        raise UsageError(f"{task.display_name} has no classes, so temperature has nothing to soften.")
     if settings.class_weight and not task.labels:
         raise UsageError(f"{task.display_name} has no classes, so class_weight has nothing to weigh.")
     if settings.method == "prompt":

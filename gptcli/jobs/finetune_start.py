@@ -9,7 +9,7 @@ from gptcli.jobs.finetune_plan import FinetunePlan
 from gptcli.jobs.finetune_prompt import prompt_pieces
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights.lora import add_lora
-from gptcli.model.weights.transfer import freeze_layers, start_task_model
+from gptcli.model.weights.transfer import freeze_layers, start_task_model, with_first_layers
 from gptcli.runs.saving import special_token_ids
 
 
@@ -40,6 +40,7 @@ def starting_model(plan: FinetunePlan, tokenizer: Tokenizer) -> TaskModel:
         changes["problem_type"] = f"{'multi' if task.is_multi_label else 'single'}_label_classification"
     if settings.class_weight:
         changes["class_weights"] = _balancing_weights(task, plan.train)
+    changes |= with_first_layers(start.config, settings.keep_layers)
     config = start.config_with(**changes | ({} if settings.pretrained else {"pretraining_tokens": 0}))
     torch.manual_seed(settings.seed)
     if settings.pretrained:

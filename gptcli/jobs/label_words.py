@@ -1,10 +1,8 @@
 """A classifier from no labelled rows at all: a language model, a prompt, and the names of the classes."""
 
-import torch
-
-from gptcli.jobs.finetune_prompt import PROMPTS, label_in_words, prompt_pieces, vectors_of
-from gptcli.model.head_start import head_from_words
-from gptcli.model.weights.transfer import start_task_model
+from gptcli.jobs.finetune_prompt import default_prompt, label_in_words, prompt_pieces, useful_layers, vectors_of
+from gptcli.model.head_start import likeness_to_names
+from gptcli.model.weights.transfer import start_task_model, with_first_layers
 from gptcli.runs.models import StoredModel
 from gptcli.scoring.predictions import Predictor
 from gptcli.system.hardware import Hardware
@@ -12,16 +10,16 @@ from gptcli.system.hardware import Hardware
 _MOST_TOKENS = 512
 
 
-def label_predictor(stored: StoredModel, labels: list[str], texts: list[str], hardware: Hardware) -> Predictor:
-    """`texts` are a sample of those to be sorted. They show which names the model favours whatever it reads."""
-    pieces, names = prompt_pieces(PROMPTS["classification"], "classification"), list(map(label_in_words, labels))
+def label_predictor(stored: StoredModel, labels: list[str], hardware: Hardware) -> Predictor:
+    """Each name is read as a text would be, and a text gets the name that it is most like. No row affects another."""
+    max_length = min(stored.config.n_positions, _MOST_TOKENS)
+    pieces = prompt_pieces(default_prompt("classification", stored.config, max_length), "classification")
     tokenizer = stored.tokenizer.with_prompt(*pieces)
-    config = stored.config_with(task_format="classification", prompt=pieces, id2label=dict(enumerate(labels)))
+    layers = with_first_layers(stored.config, useful_layers("classification", stored.config))
+    config = stored.config_with(task_format="classification", id2label=dict(enumerate(labels)), **layers)
     model = start_task_model(config, stored.weights(), range(tokenizer.size, tokenizer.size), None, stored.name)
-    predictor = Predictor(hardware.place(model), tokenizer, min(config.n_positions, _MOST_TOKENS), hardware)
+    predictor = Predictor(hardware.place(model), tokenizer, max_length, hardware)
 
-    output_embeddings = model.transformer.output_layer().weight.detach().cpu()
-    words = [output_embeddings[ids].mean(dim=0) for ids in tokenizer.encode([f" {name}" for name in names])]
-    weights = head_from_words(vectors_of([*texts, *names], predictor), torch.stack(words))
-    model.score.load_state_dict({"weight": weights})
+    names = vectors_of(list(map(label_in_words, labels)), predictor).to(hardware.device)
+    model.head = lambda vectors, is_present: likeness_to_names(vectors[:, 0], names)  # type: ignore[method-assign]
     return predictor

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gptcli.data.tasks.batches import TaskBatches
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.model.fast.packing import merge, pack
-from gptcli.model.head_start import head_for_classes
+from gptcli.model.head_start import _MODESTY, head_for_classes
 from gptcli.scoring.predictions import Predictor
 from gptcli.scoring.vectors import TrainingTexts
 from gptcli.settings import FinetuneSettings
@@ -42,7 +42,8 @@ def as_if_large(monkeypatch):
     """Give a tiny model the recipe of a large one: a prompt in words, frozen layers and LoRA."""
     monkeypatch.setattr("gptcli.jobs.finetune_prompt._LEAST_PARAMETERS", 0)
     monkeypatch.setattr("gptcli.jobs.finetune_prompt._TUNED_LAYERS", 1)
-    save_decoder("llama", num_hidden_layers=4)
+    monkeypatch.setattr("gptcli.jobs.finetune_prompt._USEFUL_LAYERS", {("qwen2", 4, 32): (3, 2)})
+    save_decoder("qwen2", num_hidden_layers=4, max_position_embeddings=512)
     return ["finetune", "--train", write_task("a.csv", "classification", 40), "--model", "stock", "--precision", "fp32"]
 
 
@@ -91,7 +92,8 @@ def test_the_fitted_head_is_honest_about_rows_that_it_has_not_seen():
     torch.manual_seed(0)
     labels, centres = torch.arange(4300) % 3, 0.25 * torch.randn(3, 40)
     vectors = 5 + centres[labels] + torch.randn(4300, 40)
-    probabilities = (vectors[300:] @ head_for_classes(vectors[:300], labels[:300], torch.zeros(3, 40)).T).softmax(1)
+    head = head_for_classes(vectors[:300], labels[:300], torch.zeros(3, 40)) / _MODESTY
+    probabilities = (vectors[300:] @ head.T).softmax(1)
     confidence, guess = probabilities.max(dim=1)
     accuracy = (guess == labels[300:]).float().mean()
     assert 0.6 < accuracy < 0.9 and abs(confidence.mean() - accuracy) < 0.06
@@ -100,6 +102,7 @@ def test_the_fitted_head_is_honest_about_rows_that_it_has_not_seen():
 def test_the_default_holds_whole_weights_and_exports_with_the_same_answers(as_if_large):
     result = run_json(*as_if_large, "--dev", "a.csv", "--steps", 3)
     assert result["method"] == "prompt" and result["trainable_parameters"] < 0.2 * result["parameters"]
+    assert json.loads(Path("runs/a/config.json").read_text())["n_layer"] == 3
     Path("stock").rename("gone")
     run("export", "runs/a", "--out", "export")
     texts = [row["text"] for row in read_rows("a.csv")]

@@ -100,7 +100,22 @@ def test_every_sequence_of_continued_pretraining_begins_with_it(stock, corpus, m
 
 def test_fine_tuning_reads_it_before_the_task_tokens(stock):
     file = write_task("a.csv", "classification", 12)
-    run("finetune", "--train", file, "--dev", file, "--model", "llama", "--steps", 2, *FP32, "--out", "run")
+    run(
+        "finetune",
+        "--train",
+        file,
+        "--dev",
+        file,
+        "--model",
+        "llama",
+        "--steps",
+        2,
+        *FP32,
+        "--method",
+        "paper",
+        "--out",
+        "run",
+    )
     run("export", "run", "--out", "stock")
     classify = hf.pipeline("text-classification", model="stock")
     assert classify.tokenizer.decode(classify.tokenizer("the").input_ids) == "<s><|start|>the<|extract|>"
@@ -112,7 +127,17 @@ def test_a_special_token_past_the_table_is_dropped_and_an_ordinary_one_refused()
     save_decoder("gemma", "gemma3_text", adds_start=True)
     size = json.loads(Path("gemma/config.json").read_text())["vocab_size"]
     assert save_tokenizer("gemma", adds_start=True, extra_special_tokens={"image_token": "<image>"}) == size + 1
-    run("finetune", "--train", write_task("a.csv", "classification", 12), "--model", "gemma", "--steps", 1)
+    run(
+        "finetune",
+        "--train",
+        write_task("a.csv", "classification", 12),
+        "--model",
+        "gemma",
+        "--steps",
+        1,
+        "--method",
+        "paper",
+    )
     assert find_model("runs/a").tokenizer.task_ids == (size, size + 1, size + 2)
     run("export", "runs/a", "--out", "stock")
     save_tokenizer("gemma", added=["a word"])

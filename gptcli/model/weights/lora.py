@@ -44,7 +44,8 @@ def merge_lora(
     config: GptcliConfig, base: dict[str, Tensor], trained: dict[str, Tensor], task_ids: Sequence[int], known: int
 ) -> dict[str, Tensor]:
     """Return the weights of a plain model: W + B·A. `known` is the size of the base model's own tokenizer."""
-    weights = base | {"score.weight": trained["score.weight"]}
+    weights = {key: tensor for key, tensor in base.items() if depth_of(key, config) < config.n_layer}
+    weights["score.weight"] = trained["score.weight"]
     if "task_embeddings" in trained:
         new_tokens = range(known, max(known, max(task_ids) + 1))
         key = embeddings_key(without_weights(task_model_class(config), config))

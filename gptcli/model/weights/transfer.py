@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
@@ -66,6 +67,7 @@ def start_task_model(
     """
     kind = task_model_class(config)
     weights = {key: tensor for key, tensor in pretrained.items() if key.startswith("transformer.")}
+    weights = {key: tensor for key, tensor in weights.items() if depth_of(key, config) < config.n_layer}
     empty = without_weights(kind, config)
     if (key := embeddings_key(empty)) in weights:
         known = weights[key][: new_tokens.start].float()
@@ -78,6 +80,18 @@ def start_task_model(
         fresh = kind(config).state_dict()
         weights |= {key: tensor for key, tensor in fresh.items() if depth_of(key, config) >= layers}
     return assemble(kind, config, weights, name)
+
+
+def with_first_layers(config: GptcliConfig, layers: int | None) -> dict[str, Any]:
+    """Return the changes to a config that remove the layers above these."""
+    if layers is None or not config.stock:
+        return {"n_layer": layers or config.n_layer}
+    names = CONFIG_MAPPING[config.stock["model_type"]].attribute_map
+    stock = config.stock | {names.get("num_hidden_layers", "num_hidden_layers"): layers}
+    for key, value in stock.items():
+        if isinstance(value, list) and len(value) == config.n_layer:  # such as each layer's kind of attention
+            stock[key] = value[:layers]
+    return {"n_layer": layers, "stock": stock}
 
 
 def freeze_layers(model: TaskModel, layers: int) -> None:
