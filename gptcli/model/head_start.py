@@ -96,5 +96,5 @@ def _best_scale(scores: Tensor, prior: Tensor, labels: Tensor) -> Tensor:
 
 
 def _as_one_matrix(weights: Tensor, bias: Tensor, mean: Tensor) -> Tensor:
-    """Fold in the centring and the bias. Wy has no bias, but h·mean / |mean|² is nearly 1 for every h, and carries it."""
+    """Fold in the centring and the bias. Wy has none, but h·mean / |mean|² is nearly 1 for every h, and carries it."""
     return weights + torch.outer(bias - weights @ mean, mean / mean.dot(mean))
