@@ -160,13 +160,14 @@ def table_row(work: Work, rounds: list[Round], peak_flops: float) -> dict[str, o
         return statistics.median(getattr(one, field) for one in rounds)
 
     speed, ratios = median("speed"), [one.speed / one.peer_speed for one in rounds]
+    peer_bytes = min(one.peer_peak_bytes for one in rounds)  # the first round also tries its slower variants
     in_words = f"{speed * median('tokens_per_example'):,.0f} tokens" if work.preset else f"{speed:.3g} examples"
     return {
         "Work": work.title,
         "gptcli, per second": in_words,
         "Times the peer (range)": [statistics.median(ratios), min(ratios), max(ratios)],
         "Share of peak": speed * median("flops_per_example") / peak_flops,
-        "Memory, GB: gptcli / peer": [median("peak_bytes") / 1e9, median("peer_peak_bytes") / 1e9],
+        "Memory, GB: gptcli / peer": [median("peak_bytes") / 1e9, peer_bytes / 1e9],
     }
 
 
