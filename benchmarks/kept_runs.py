@@ -15,6 +15,7 @@ from pathlib import Path
 def keep(run: Path, results: Path) -> None:
     record = json.loads((run / "run.json").read_text(encoding="utf-8"))
     record["inputs"].pop("data", None)
+    record.pop("started_in", None)
     record["result"]["out"] = run.name
     record["per_example_scores"] = True
     results.mkdir(parents=True, exist_ok=True)

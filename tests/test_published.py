@@ -83,7 +83,8 @@ def test_kept_runs_hold_no_path_and_compare_as_the_runs_did(pretrained, publishe
         )
         for action, folder in [("keep", name), ("restore", f"restored/{name}")]:
             subprocess.run([sys.executable, ROOT / "benchmarks/kept_runs.py", action, folder, "results"], check=True)
-    assert str(data) not in Path("results/a.json").read_text()
+    kept = Path("results/a.json").read_text()
+    assert str(data) not in kept and str(Path.cwd()) not in kept
     lines = gzip.decompress(Path("results/a.dev.jsonl.gz").read_bytes()).splitlines()
     assert {key for line in lines for key in json.loads(line)} == {"prediction"}
     assert run_json("compare", "restored/a", "restored/b", "--data", data) == run_json("compare", "a", "b")
