@@ -1,11 +1,9 @@
 """What reaches the terminal: progress and errors on standard error, results on standard output."""
 
-import errno
 import json
 import logging
 import os
 import re
-import shlex
 import sys
 import time
 import warnings
@@ -23,10 +21,10 @@ from typer.core import TyperCommand, TyperGroup
 from gptcli.errors import RunError, UsageError
 from gptcli.system import progress
 from gptcli.system.interrupts import stopping_at_once
+from gptcli.system.windows import command_line, is_reader_gone
 
 _LOG_LINE_SECONDS = 15
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal
 
 
 class Output(NamedTuple):
@@ -73,7 +71,7 @@ def show_json(value: dict[str, Any]) -> None:
 
 
 def next_step(*words: object) -> Text:
-    return Text.assemble("Next: ", literal(shlex.join(map(str, words)), "bold cyan"))
+    return Text.assemble("Next: ", literal(command_line(words), "bold cyan"))
 
 
 @contextmanager
@@ -110,6 +108,9 @@ def _explain(error: BaseException) -> tuple[str, int]:
         return str(error), 2 if isinstance(error, UsageError) else 1
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}{f': {error.filename}' if error.filename else ''}.", 1
+    memory = sys.modules.get("gptcli.system.memory")  # not imported here, as it would bring in torch
+    if memory and memory.is_out_of_memory(error):
+        return "Out of memory. Close other programs, take a smaller model, or on a GPU add --device cpu.", 1
     return f"{type(error).__name__}: {error}\nAdd --debug to see where it happened.", 1
 
 
@@ -198,6 +199,6 @@ class UnbreakableStream:
         try:
             action()
         except OSError as error:
-            if error.errno not in _READER_IS_GONE:
+            if not is_reader_gone(error):
                 raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from gptcli.errors import UsageError
 from gptcli.jobs.pretrain import new_config, pretrain
@@ -50,7 +50,7 @@ def check(*, device: str = "auto", out: str | Path | None = None, overwrite: boo
             advance(done, precision)
         hardware = Hardware(device)
         rows.append(_row("Dropout", "fp32", 0.01, partial(dropout_error, hardware)))
-        limit = 1e-4 if hardware.device.type == "mps" else 0.0
+        limit = 1e-4 if hardware.device.type == "mps" else 0.0  # MPS adds up in no fixed order
         rows.append(_row("Resume", hardware.precision, limit, partial(_resume, device)))
         advance(len(_LIMITS) + 1, "speed")
         try:
@@ -101,7 +101,8 @@ def _resume(device: str) -> float:
         if not any(Path(folder, "broken/checkpoints").glob("step-*")):
             raise RuntimeError("the run that crashed left no checkpoint")
         run(out=Path(folder, "broken"))
-        one, other = (load_file(Path(folder, name, "model.safetensors")) for name in ("unbroken", "broken"))
+        # Read, not mapped: Windows cannot delete a file that is mapped.
+        one, other = (load(Path(folder, name, "model.safetensors").read_bytes()) for name in ("unbroken", "broken"))
         return max((one[name] - other[name]).abs().max().item() for name in one)
 
 

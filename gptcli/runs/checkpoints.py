@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gptcli.errors import RunError, UsageError
 from gptcli.system.files import bytes_fingerprint, file_fingerprint, fingerprint, flush_to_disk, read_json, write_json
+from gptcli.system.windows import rename
 
 log = logging.getLogger(__name__)
 CHECKPOINT_FORMAT_VERSION = 1
@@ -84,7 +85,7 @@ class Checkpoints:
                 checksums[name] = file_fingerprint(path)
             content = {"format_version": CHECKPOINT_FORMAT_VERSION, "state": asdict(state), "checksums": checksums}
             write_json(scratch / "state.json", content | {"checksum": fingerprint(content)})
-            scratch.rename(self.folder / f"step-{state.step:08d}")
+            rename(scratch, self.folder / f"step-{state.step:08d}")
         except (OSError, SafetensorError) as error:
             shutil.rmtree(scratch, ignore_errors=True)
             kept = f"{earlier[0].name} is intact" if (earlier := self._newest_first()) else "There is no earlier one"
@@ -124,8 +125,10 @@ class Checkpoints:
             self.folder.rmdir()
 
     def _discard(self, path: Path) -> None:
-        shutil.rmtree(self.folder / "partial", ignore_errors=True)
-        shutil.rmtree(path.rename(self.folder / "partial"))  # renamed first, so that a kill leaves no half of it
+        scratch = self.folder / "partial"
+        shutil.rmtree(scratch, ignore_errors=True)
+        rename(path, scratch)  # first, so that a kill leaves no half of it
+        shutil.rmtree(scratch, ignore_errors=True)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)

@@ -20,6 +20,8 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
+    if hasattr(signal, "SIGBREAK"):  # Windows: Ctrl-Break, and a closed console
+        numbers.append(signal.SIGBREAK)
     if threading.current_thread() is not threading.main_thread():
         numbers = []
     previous = {number: signal.signal(number, lambda number, frame: handler(number)) for number in numbers}
