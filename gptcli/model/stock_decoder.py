@@ -1,6 +1,7 @@
 """Any causal decoder of Transformers, as a backbone. Its layers are the stock ones."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, Cache
+from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, Cache, DynamicCache
 
 from gptcli.errors import UsageError
 from gptcli.model.backbone import GptcliModel
@@ -16,7 +17,7 @@ from gptcli.model.config import GptcliConfig
 from gptcli.model.fast.attention import flat_attention
 from gptcli.model.fast.batch import FlatBatch
 from gptcli.model.fast.packing import merge, pack
-from gptcli.model.weights.decoder_config import may_run_flat, stock_config_of
+from gptcli.model.weights.decoder_config import logit_scale, may_run_flat, stock_config_of
 
 _TOLERANCE = 2e-3  # relative; pythia's activations are so large that rounding alone gives 1e-4
 
@@ -30,13 +31,13 @@ class StockDecoder(GptcliModel):
         self.decoder = AutoModel.from_config(stock, dtype=torch.float32, trust_remote_code=False)
         self.plain_attention = self.decoder.config._attn_implementation
         self.attends_flat = self.has_cache = may_run_flat(stock)
-        self._logit_cap = getattr(stock, "final_logit_softcapping", None)
+        self._logit_cap, self._logit_scale = getattr(stock, "final_logit_softcapping", None), logit_scale(stock)
 
         with init_empty_weights():
             head = AutoModelForCausalLM.from_config(stock_config_of(config)).get_output_embeddings()
         has_bias = head.bias is not None
         is_tied = getattr(stock, "tie_word_embeddings", False) and not has_bias
-        self.lm_head = None if is_tied else nn.Linear(config.n_embd, config.vocab_size, bias=has_bias)
+        self.lm_head = None if is_tied else nn.Linear(head.in_features, config.vocab_size, bias=has_bias)
         self.post_init()
 
     def get_input_embeddings(self) -> Any:
@@ -85,11 +86,13 @@ class StockDecoder(GptcliModel):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = super().logits(hidden), self._logit_cap
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
         return cap * torch.tanh(logits / cap) if cap else logits
 
     @property
     def has_plain_logits(self) -> bool:
-        return not self._logit_cap and (self.lm_head is None or self.lm_head.bias is None)
+        return not self._logit_cap and self._logit_scale == 1 and (self.lm_head is None or self.lm_head.bias is None)
 
     def as_stock(self, auto_class: Any = AutoModelForCausalLM, **changes: Any) -> Any:
         """Return the stock model around these very weights."""
@@ -116,6 +119,16 @@ class StockDecoder(GptcliModel):
         tree, paths = pack([merge(list(ids.numpy()))])
         if self.attends_flat and not _is_close(self.run_flat(tree)[np.stack(paths)], hidden):
             self.attends_flat = False
+        self.has_cache = self.has_cache or self._can_continue_from_cache(ids, hidden)
+
+    def _can_continue_from_cache(self, ids: Tensor, hidden: Tensor) -> bool:
+        """A family with a recurrent state needs more than keys and values, and fails in a way of its own."""
+        cache = DynamicCache()
+        with suppress(Exception):
+            self.hidden_states(self.get_input_embeddings()(ids[:, :-1]), None, None, cache)
+            last = self.hidden_states(self.get_input_embeddings()(ids[:, -1:]), None, None, cache)[-1]
+            return _is_close(last, hidden[:, -1:])
+        return False
 
     @torch.no_grad()
     def start_for_pretraining(self) -> None:

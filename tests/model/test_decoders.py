@@ -47,6 +47,13 @@ def assert_same_perplexity(theirs):
     assert loss == pytest.approx(theirs(ids, labels=ids).loss.item(), abs=1e-4)
 
 
+def assert_same_sample(theirs, length=6):
+    prompt, unused = torch.tensor(TOKENIZER.encode(["the cat"])), list(range(TOKENIZER.size, 320))
+    expected = theirs.generate(prompt, max_new_tokens=length, suppress_tokens=unused, eos_token_id=None)
+    greedy = ["--temperature", 0, "--max-new-tokens", length, "--precision", "fp32"]
+    assert run_json("generate", "stock", "the cat", *greedy)["text"] == TOKENIZER.decode(expected[0].tolist())
+
+
 @pytest.mark.parametrize("family", FLAT_FAMILIES)
 def test_each_family_runs_flat_with_its_stock_loss_gradient_and_samples(family):
     theirs = save_decoder(family, torch.bfloat16)
@@ -61,19 +68,27 @@ def test_each_family_runs_flat_with_its_stock_loss_gradient_and_samples(family):
         trainer.update(0, rate_factor=0.0)
         for mine, stock in zip(ours.parameters(), theirs.parameters(), strict=True):
             torch.testing.assert_close(mine.grad, stock.grad, atol=1e-5, rtol=1e-3)
-
-    prompt, unused = torch.tensor(TOKENIZER.encode(["the cat"])), list(range(TOKENIZER.size, 320))
-    expected = theirs.generate(prompt, max_new_tokens=6, suppress_tokens=unused, eos_token_id=None)
-    greedy = ["--temperature", 0, "--max-new-tokens", 6, "--precision", "fp32"]
-    assert run_json("generate", "stock", "the cat", *greedy)["text"] == TOKENIZER.decode(expected[0].tolist())
+    assert_same_sample(theirs)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"), [("mistral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 0})]
-)
-def test_a_sliding_window_takes_the_padded_path(family, changes):
-    assert_same_perplexity(save_decoder(family, sliding_window=12, **changes))
-    assert not find_model("stock").language_model().transformer.can_share_prefixes
+PADDED = {
+    "mistral": {"sliding_window": 12},
+    "qwen2": {"sliding_window": 12, "use_sliding_window": True, "max_window_layers": 0},
+    "granite": {"logits_scaling": 4.0},
+    "cohere": {"logit_scale": 0.25},
+    "mpt": {"max_seq_len": 128, "attn_config": {"clip_qkv": 0.5}},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "tie_word_embeddings": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},  # its state is more than a cache
+}
+
+
+@pytest.mark.parametrize("family", PADDED)
+def test_other_families_run_padded_with_their_stock_loss_and_samples(family):
+    theirs = save_decoder(family, **PADDED[family])
+    assert_same_perplexity(theirs)
+    assert_same_sample(theirs, length=20)  # beyond the window
+    backbone = find_model("stock").language_model().transformer
+    assert not backbone.can_share_prefixes and backbone.has_cache == (family != "lfm2")
 
 
 def test_a_flat_path_that_differs_is_not_used(monkeypatch):
@@ -85,7 +100,8 @@ def test_a_flat_path_that_differs_is_not_used(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "changes"), [("granite", {"logits_scaling": 4.0}), ("gemma", {"use_bidirectional_attention": True})]
 )
-def test_a_model_that_would_be_answered_wrongly_is_refused(family, changes):
+def test_a_model_that_would_be_answered_wrongly_is_refused(family, changes, monkeypatch):
+    monkeypatch.setattr(stock_decoder, "logit_scale", lambda stock: 1)
     save_decoder(family, **changes)
     assert "gptcli does not follow" in error_of("generate", "stock", "the")
 

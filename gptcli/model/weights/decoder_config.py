@@ -27,7 +27,7 @@ def config_from_decoder(values: dict[str, Any], name: str) -> GptcliConfig:
     if values.get("quantization_config"):
         raise UsageError(f"{name} is quantised. Give --model the weights in full precision.")
     stock = _build(values)
-    context = getattr(stock, "max_position_embeddings", None) or 2048
+    context = getattr(stock, "max_position_embeddings", None) or getattr(stock, "max_seq_len", None) or 2048
     rope = getattr(stock, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # beyond this, one long text would change the positions of its whole batch
         context = rope.get("original_max_position_embeddings", context)
@@ -67,6 +67,13 @@ def may_run_flat(stock: Any) -> bool:
     return stock.model_type in FLAT_FAMILIES and not has_window
 
 
+def logit_scale(stock: Any) -> float:
+    """Return what the family multiplies its logits by. Others have keys of these names, with other meanings."""
+    if stock.model_type.startswith("granite"):
+        return 1 / getattr(stock, "logits_scaling", 1)
+    return getattr(stock, "logit_scale", 1) if stock.model_type.startswith("cohere") else 1
+
+
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
     """Keep the family's own fields, and numbers, as older configs name some differently. Neither can name code."""
     if not is_decoder(values.get("model_type")):
@@ -83,8 +90,11 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
 def _build(values: dict[str, Any]) -> Any:
     plain = _plain(values)
     kind: Any = CONFIG_MAPPING[plain.pop("model_type")]
-    if any(isinstance(plain.get(key), dict) for key in kind.sub_configs):
-        raise ValueError("it is made of several models, and gptcli takes a single decoder.")
+    for key, part in kind.sub_configs.items():
+        if isinstance(plain.get(key), dict):
+            if getattr(part, "model_type", True):  # MPT's part is no model, only the settings of its attention
+                raise ValueError("it is made of several models, and gptcli takes a single decoder.")
+            plain[key] = {name: value for name, value in plain[key].items() if name in part.__annotations__}
     if any(isinstance(size, int) and size > MOST_LAYERS for key, size in plain.items() if key.endswith("layers")):
         raise ValueError(f"it has more than {MOST_LAYERS:,} layers.")
     try:
