@@ -8,7 +8,10 @@ import torch
 
 from gptcli.data.batching import Cutter
 from gptcli.errors import RunError
+from gptcli.model import GptcliForCausalLM
 from gptcli.model.fast.lm_loss import weights_unchanged
+from gptcli.model.heads import TaskModel
+from gptcli.scoring.precision import suited_to
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import is_out_of_memory
@@ -18,13 +21,14 @@ _CPU_TOKENS, _GPU_TOKENS = 2048, 32768
 
 
 def score_in_batches(
-    model: torch.nn.Module,
+    model: GptcliForCausalLM | TaskModel,
     sizes: Sequence[int],
     score: Callable[[list[int]], Sequence[T]],
     hardware: Hardware,
     title: str | None,
 ) -> list[T]:
     """Return `score`'s result for every item, in order. `score` takes item numbers; `sizes` are the items' tokens."""
+    hardware = suited_to(model.transformer, hardware)
     order = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     budget = _GPU_TOKENS if hardware.device.type == "cuda" else _CPU_TOKENS
     results: dict[int, T] = {}

@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from gptcli.errors import RunError, UsageError
-from gptcli.system.memory import keep_freed_memory
+from gptcli.system.memory import keep_freed_memory, require_memory
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -37,7 +37,7 @@ class Hardware:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             if self.device.type == "mps":
                 raise UsageError("Several processes cannot share an MPS device. Use one, or add --device cpu.")
-            backend = "gloo" if self.device.type == "cpu" else "nccl"
+            backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has none
             state = PartialState(cpu=self.device.type == "cpu", backend=backend, timeout=timedelta(minutes=30))
             _patient_group()  # made now, while no process is busy
             self.rank, self.processes = state.process_index, state.num_processes
@@ -46,8 +46,10 @@ class Hardware:
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
         self.precision = _choose_precision(precision, self.device)
+        # A precision that nobody named gives way to fp32 for a model that it does not suit: see scoring/precision.py.
+        self.is_precision_named = precision != "auto" or os.environ.get("ACCELERATE_MIXED_PRECISION") in _DTYPES
         if self.device.type == "cuda":
-            torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")  # high is TF32
+            torch.set_float32_matmul_precision("highest")  # not TF32, which rounds as fp16 does
         elif self.device.type == "cpu":
             keep_freed_memory()
 
@@ -84,6 +86,11 @@ class Hardware:
         alone.rank, alone.processes = 0, 1
         return alone
 
+    def with_precision(self, precision: str) -> "Hardware":
+        other = copy.copy(self)
+        other.precision = precision
+        return other
+
     def plain(self) -> "Hardware":
         """Return the CPU, alone and in fp32, to compare others with."""
         plain = self.alone()
@@ -91,6 +98,10 @@ class Hardware:
         return plain
 
     def place(self, model: Model) -> Model:
+        if self.device.type != "cpu":  # the host's memory was checked before the weights were read
+            parameters = sum(parameter.numel() for parameter in model.parameters())
+            bytes_each = 4 if self.precision == "fp32" else 6  # a low precision adds a copy
+            require_memory(parameters, bytes_each, self.device, "The model", "Take a smaller one, or add --device cpu.")
         return model.to(self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -130,10 +141,10 @@ class Hardware:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Have a GPU add up in a fixed order. A CPU always does."""
+    """Have a GPU add up in a fixed order. A CPU always does, and MPS only in part."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=torch.backends.mps.is_available())
     try:
         yield
     finally:

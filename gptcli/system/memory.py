@@ -52,7 +52,13 @@ def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), listing: Path = Path("/
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    signs: tuple[str, ...] = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+    )
+    signs += ("Invalid buffer size",)  # MPS, of one tensor that is too large
     is_refusal = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_refusal or isinstance(error, MemoryError | torch.OutOfMemoryError)
 

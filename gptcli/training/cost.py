@@ -12,6 +12,7 @@ import torch
 from gptcli.data.batching import BatchSource
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.model import GptcliConfig, GptcliForCausalLM, GptcliModel
+from gptcli.model.fast.lm_loss import logits_bytes
 from gptcli.settings import Execution, Training
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import available_bytes
@@ -31,10 +32,14 @@ def tokens_per_pass(model: Trainable, hardware: Hardware) -> int:
     """
     element_bytes = 4 if hardware.precision == "fp32" else 2
     per_token = model.transformer.bytes_per_token(element_bytes, model.is_activation_checkpointing)
-    per_token += model.config.vocab_size * element_bytes
-    spare = 0.8 * available_bytes(hardware.device) - _BYTES_PER_PARAMETER * model.num_parameters(only_trainable=True)
+    vocab_size, trained = model.config.vocab_size, model.num_parameters(only_trainable=True)
+    if not model.config.kernels:
+        per_token += 3 * 4 * vocab_size  # the whole logits, their softmax and its gradient
+    spare = 0.8 * available_bytes(hardware.device) - _BYTES_PER_PARAMETER * trained
+    if hardware.precision != "fp32":
+        spare -= element_bytes * (model.num_parameters() - trained)  # frozen weights get a low-precision copy too
     tokens = 2 ** int(math.log2(_LARGEST_PASS[hardware.device.type] / max(model.config.n_embd, 256)))
-    while tokens > _LEAST_TOKENS and tokens * per_token > spare:
+    while tokens > _LEAST_TOKENS and tokens * per_token + logits_bytes(tokens, vocab_size, hardware.device) > spare:
         tokens //= 2
     return tokens
 
@@ -90,7 +95,3 @@ def pretraining_tokens_per_second(
     ids = np.random.default_rng(0).integers(config.vocab_size, size=4 * tokens + 100)
     batches = TextBatches(ids, config.n_positions, 0.01, settings.batch_size, 0)
     return tokens / seconds_per_update(GptcliForCausalLM(config), batches, settings, hardware, patience_seconds)
-
-
-def fitting_tokens(model: Trainable, hardware: Hardware, checkpointing: bool) -> int:
-    return tokens_per_pass(model, hardware)

@@ -46,6 +46,7 @@ class Trainer:
         self.hardware, self.accelerator = hardware, accelerator
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = Optimizer(model, settings, hardware.precision)
+        # Accelerate adds the low precision to the first, and fp16's loss scaling to the second.
         self._losses_of, self._scaled_optimizer = accelerator.prepare(_Losses(model), self.optimizer)
 
     def update(
@@ -59,12 +60,13 @@ class Trainer:
         # Each loss is its micro-batch's share of the whole update's, so losses and gradients simply add up.
         with weights_unchanged(self.hardware.device), self.accelerator.no_sync(self._losses_of):
             for batch in self.loader.micro_batches(step, until=wants_stop):
-                losses = self._losses_of(batch.to(self.hardware.device))
-                self.accelerator.backward(losses["loss"] * self.hardware.processes)  # DDP will divide by that
+                losses = self._losses_of(batch.to(self.hardware.device))  # the model's `forward_flat`
+                self.accelerator.backward(losses["loss"] * self.hardware.processes)  # undoes their averaging
                 totals["tokens"] += len(batch.flat.tokens)
                 for name, loss in losses.items():
                     totals[name] += loss.detach()
-        totals = self._sum_over_processes(totals | {"must_stop": wants_stop(), "must_save": wants_save})
+        totals |= {"must_stop": wants_stop(), "must_save": wants_save}  # summed too, so that all processes agree
+        totals = self._sum_over_processes(totals)
 
         norm = self.accelerator.clip_grad_norm_(self.trained, self.settings.clip_norm)
         update = _read_from_device(totals | {"norm": norm})
@@ -81,10 +83,10 @@ class Trainer:
 
     def _sum_over_processes(self, values: dict[str, Any]) -> dict[str, Tensor]:
         """Add up these values, and the gradients. Until here, a process may redo its part while the others wait."""
-        for parameter in self.trained:
+        for parameter in self.trained:  # see `sparse_embedding_gradient`
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-        zero = torch.zeros((), device=self.hardware.device)
+        zero = torch.zeros((), device=self.hardware.device)  # adding to it takes a number to the device, with no wait
         stacked = torch.stack([zero + value for value in values.values()])
         if self.hardware.processes > 1:
             with meeting_other_processes():
@@ -102,7 +104,10 @@ def _read_from_device(values: dict[str, Tensor]) -> Update:
 
 
 class _Losses(nn.Module):
-    """What Accelerate wraps. Without a batch, it gives a loss of zero in which every weight has a part."""
+    """The model, as Accelerate wraps it.
+
+    Processes exchange gradients only during a backward pass. Without a batch, this gives a loss of zero to start one.
+    """
 
     def __init__(self, model: Trainable) -> None:
         super().__init__()
@@ -111,7 +116,7 @@ class _Losses(nn.Module):
     def forward(self, batch: Batch | None) -> dict[str, Tensor]:
         if batch is None:
             return {"loss": 0 * torch.stack([p.sum() for p in self.model.parameters() if p.requires_grad]).sum()}
-        return self.model(flat=batch)  # which calls its `forward_flat`
+        return self.model(flat=batch)
 
 
 @contextmanager

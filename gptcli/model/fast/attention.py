@@ -34,6 +34,9 @@ def flat_attention(batch: FlatBatch, rate: float, queries: Tensor, keys: Tensor,
 def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
     """All are (R, H, L, D). `visible`, (R, 1, L, L), is at least causal, and None is just that."""
     if queries.device.type == "cpu" and values.requires_grad:
+        if values.dtype == torch.float16:  # scores can pass its largest number, so fused kernels hold them in fp32 too
+            with torch.autocast("cpu", enabled=False):
+                return attention_kernel(queries.float(), keys.float(), values.float(), visible, rate).half()
         return _BandedAttention.apply(queries, keys, values, visible, rate)
     with sdpa_kernel(_BACKENDS):
         return F.scaled_dot_product_attention(queries, keys, values, visible, rate, is_causal=visible is None)

@@ -3,6 +3,7 @@
 Axes: T predicted tokens, C width, V vocabulary.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,15 +17,27 @@ from torch.utils.checkpoint import checkpoint
 from gptcli.model.backbone import GptcliModel
 from gptcli.model.fast.batch import Targets
 
-_CPU_SLICE, _GPU_SLICE = 1024, 8192  # tokens; a smaller slice spends its time adding up the embeddings' gradient
+# A smaller slice spends its time adding up the embeddings' gradient.
+_CPU_SLICE_TOKENS, _GPU_SLICE_BYTES = 1024, 2**31
+_GPU_BYTES_PER_LOGIT = 10  # the logit in low precision, and two copies in fp32
 _ROWS_IN_CACHE = 2048
 _PLAIN_SLICE = 512
 _ROW_MULTIPLE = {"cuda": 64}  # its fast kernels need sizes that 8 divides, and no GPT vocabulary has one
 _tables: ContextVar[dict[tuple[int, torch.dtype], Tensor] | None] = ContextVar("tables", default=None)
 
 
-def _slices(hidden: Tensor) -> list[slice]:
-    count = -(-len(hidden) // (_CPU_SLICE if hidden.device.type == "cpu" else _GPU_SLICE))
+def _slice_tokens(vocab_size: int, device: torch.device) -> int:
+    return _CPU_SLICE_TOKENS if device.type == "cpu" else _GPU_SLICE_BYTES // (_GPU_BYTES_PER_LOGIT * vocab_size)
+
+
+def logits_bytes(tokens: int, vocab_size: int, device: torch.device) -> int:
+    """Return the most memory that the logits of a pass take at any moment."""
+    bytes_each = 4 if device.type == "cpu" else _GPU_BYTES_PER_LOGIT  # a CPU's softmax works in place
+    return min(tokens, _slice_tokens(vocab_size, device)) * vocab_size * bytes_each
+
+
+def _slices(hidden: Tensor, vocab_size: int) -> list[slice]:
+    count = math.ceil(len(hidden) / _slice_tokens(vocab_size, hidden.device))
     return [slice(len(hidden) * number // count, len(hidden) * (number + 1) // count) for number in range(count)]
 
 
@@ -35,7 +48,10 @@ def _logits(hidden: Tensor, table: Tensor, vocab_size: int) -> Tensor:
 
 
 class _WeightedCrossEntropy(torch.autograd.Function):
-    """Makes the gradient in the forward pass, while a slice's probabilities are at hand, and keeps no logits."""
+    """Makes the gradient in the forward pass, while a slice's probabilities are at hand, and keeps no logits.
+
+    The gradient of -log P(target) by the logits is the probabilities, less 1 at the target: `errors` below.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, embeddings: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -44,7 +60,7 @@ class _WeightedCrossEntropy(torch.autograd.Function):
         norm = weights.norm()  # dividing by it keeps fp16 products in range
         loss, grad_hidden, grad_table = weights.new_zeros(()), torch.empty_like(hidden), None
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _slices(hidden):
+            for rows in _slices(hidden, len(embeddings)):
                 weight = weights[rows, None]
                 # Plain indexing, because on a CPU `scatter_` first copies all of a bf16 tensor to fp32.
                 at_target = (torch.arange(len(weight), device=hidden.device), targets[rows])
@@ -107,9 +123,9 @@ def lm_loss(hidden: Tensor, embeddings: Tensor, targets: Tensor, weights: Tensor
 def log_probs(hidden: Tensor, embeddings: Tensor, targets: Tensor) -> Tensor:
     """Return log P(target) for each token, (T,), normalised in fp32."""
     table = output_table(embeddings)
-    step = 64 if hidden.device.type == "cpu" else _GPU_SLICE  # the fp32 copy of a few rows stays in the cache
+    step = 64 if hidden.device.type == "cpu" else len(hidden)  # the fp32 copy of a few rows stays in the cache
     results = []
-    for rows in _slices(hidden):
+    for rows in _slices(hidden, len(embeddings)):
         logits = _logits(hidden[rows], table, len(embeddings))
         for some_logits, target in zip(logits.split(step), targets[rows, None].split(step), strict=True):
             results.append(some_logits.float().log_softmax(-1).gather(1, target)[:, 0])
