@@ -38,7 +38,11 @@ def preview(plan: FinetunePlan) -> DryRun:
     steps_per_epoch = math.ceil(len(inputs) / settings.batch_size)
     steps = length_in_steps(settings, steps_per_epoch)
     length = float(np.mean(sizes_of(inputs, range(0, len(inputs), len(inputs) // 500 + 1), True)))
-    forward = len(inputs) * (length - 0.9 * inputs.prompt_start) * forward_flops(config, length, settings.lm_coef > 0)
+    forward = (
+        len(inputs)
+        * (length + inputs.prompt_start / settings.batch_size)
+        * forward_flops(config, length, settings.lm_coef > 0)
+    )
     layers = settings.keep_layers or config.n_layer
     trained_share = 1 - (settings.freeze_layers or 0) / layers
     passes = (2 if settings.lora else 3) * trained_share * steps / steps_per_epoch  # a backward pass costs one or two

@@ -50,7 +50,7 @@ def as_if_large(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shared_prompt_frozen_states_and_a_short_last_block_give_the_plain_update(kind):
     model, examples, _ = task_of(kind)
-    tokenizer, format = TOKENIZER.with_prompt("Read: ", " and ", " is"), model.config.task_format
+    tokenizer, format = TOKENIZER.with_prompt("Read this: " * 9, " and ", " is"), model.config.task_format
     inputs, labels = Inputs(examples, format, tokenizer, 200), torch.tensor([example.label for example in examples])
     for frozen in (model.transformer.wte, model.transformer.wpe, model.transformer.h[0]):
         frozen.requires_grad_(False)
@@ -76,16 +76,18 @@ def test_a_shared_prompt_has_the_plain_auxiliary_loss_and_gradient():
     assert_same_update(model, TaskBatches(inputs, labels, 7, 0, 0.5, True), 10_000, loss, gradient_of(loss, model))
 
 
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=2, max_size=5), st.integers(1, 5))
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=2, max_size=5), st.integers(1, 60))
 def test_a_shared_start_is_packed_once_and_begins_every_row(texts, shared):
     sequences = [[9] * shared + text for text in texts]
     batch, paths = pack([merge([np.array(sequence)]) for sequence in sequences], shared)
-    assert len(batch.tokens) == shared + sum(map(len, texts))
-    assert [batch.tokens[path].tolist() for path in paths] == sequences
-    rows = [
-        [token - 1 for token in row if token] for group in batch.to_rows(batch.tokens + 1) for row in group.tolist()
-    ]
-    assert sorted(rows) == sorted(sequences)
+    assert batch.tokens.tolist().count(9) == shared
+    numbered, seen = batch.to_rows(torch.arange(1, len(batch.tokens) + 1)), {}
+    for group, rows in zip(batch.groups, numbered, strict=True):
+        causal = torch.ones(group.rows, 1, group.length, group.length, dtype=torch.bool).tril()
+        for row, mask in zip(rows - 1, causal if group.mask is None else group.mask, strict=True):
+            seen |= {int(query): row[keys].tolist() for query, keys in zip(row, mask[0], strict=True)}
+    for sequence, path in zip(sequences, paths, strict=True):
+        assert batch.tokens[path].tolist() == sequence and seen[path[-1]] == path.tolist()
 
 
 def test_the_fitted_head_is_honest_about_rows_that_it_has_not_seen():

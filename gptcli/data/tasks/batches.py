@@ -33,7 +33,9 @@ def task_batch(inputs: Inputs, numbers: Sequence[int], share_prefixes: bool) -> 
 
 
 def sizes_of(inputs: Inputs, numbers: Iterable[int], share_prefixes: bool) -> list[int]:
-    return [sum(map(len, rows_of(inputs, number, share_prefixes))) for number in numbers]
+    """Return the tokens that each example adds to a batch."""
+    shared = inputs.prompt_start if share_prefixes else 0
+    return [sum(len(row) - shared for row in rows_of(inputs, number, share_prefixes)) for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,11 @@ class TaskBatches:
         sizes = dict(zip(everything, sizes_of(self.inputs, everything, self.share_prefixes), strict=True))
         sequences = sum(len(self.inputs.sequences(number)) for number in everything)
         longest_first = sorted(everything, key=lambda number: -sizes[number])
+        room = max(cutter.micro_batch_tokens - self.inputs.prompt_start, 1)
         batches = []
-        for numbers in cutter.cut(longest_first, [sizes[number] for number in longest_first]):
+        for numbers in replace(cutter, micro_batch_tokens=room).cut(
+            longest_first, [sizes[number] for number in longest_first]
+        ):
             batch, paths = task_batch(self.inputs, numbers, self.share_prefixes)
             if self.frozen:
                 batch = self.frozen.added_to(batch, numbers, paths)

@@ -12,6 +12,7 @@ from gptcli.model.fast.batch import FlatBatch, RowGroup
 _LEAST_FILL = 0.7
 # CPU matrix kernels are compiled for each shape, so padded lengths are kept to a few.
 _LENGTH_STEP = 16
+_OWN_TOKENS_PER_SHARED = 1.3  # in a row. The square of its length, for each token of its own, is least near 1.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np
 
     All rows begin with the same `shared` tokens, such as a prompt's. The batch holds those once.
     """
+    rows = _joined(rows, shared) if shared else rows
     groups: list[list[int]] = []
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
         if groups and len(rows[number]) >= _LEAST_FILL * _round_up(len(rows[groups[-1][0]])) - _LENGTH_STEP:
@@ -86,6 +88,19 @@ def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np
         repeats=as_indices(repeats).view(-1, shared) if shared else None,
     )
     return batch, [places[number][path] for number, row in enumerate(rows) for path in row.paths]
+
+
+def _joined(rows: Sequence[TokenTree], shared: int) -> list[TokenTree]:
+    """Attention goes over the shared tokens again in every row, so short rows are joined into trees of a few."""
+    trees: list[list[np.ndarray]] = []
+    used = 0
+    for row in rows:
+        if not trees or used + len(row) - shared > _OWN_TOKENS_PER_SHARED * shared:
+            trees.append([])
+            used = 0
+        trees[-1] += [row.tokens[path] for path in row.paths]
+        used += len(row) - shared
+    return [merge(sequences) for sequences in trees]
 
 
 def as_indices(arrays: Sequence[np.ndarray]) -> torch.Tensor:
