@@ -17,11 +17,13 @@ EXAMPLES = (
     "gptcli predict runs/reviews new.csv --out predictions.csv",
     'gptcli predict runs/reviews --text "A fine film."',
     "cat texts.txt | gptcli predict runs/reviews -",
+    "gptcli predict HuggingFaceTB/SmolLM2-135M tickets.csv --labels billing,delivery,login",
 )
 OPTIONS = {
-    "model": o.argument(str, "A fine-tuned run folder."),
+    "model": o.argument(str, "A fine-tuned run folder, or with --labels any language model."),
     "file": o.argument(str, "CSV, TSV, JSON, JSON Lines, Parquet or xlsx, or - for standard input.", None),
     "text": o.option(list[str], "TEXT", "A text, in place of a file. Repeatable; a pair takes two."),
+    "labels": o.option(str, "A,B,C", "Sort into these classes by their names, with no training."),
     "out": o.option(Path, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
     "probabilities": o.switch("--probabilities", "Add a column for each class."),
     "threshold": THRESHOLD,

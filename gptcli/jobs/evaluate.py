@@ -15,7 +15,6 @@ from gptcli.data.tasks.splits import Split, TaskData, take_sample
 from gptcli.errors import Unavailable, UsageError
 from gptcli.jobs import outputs
 from gptcli.jobs.arguments import check_max_examples, folders_beside, validate_keywords
-from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot  # noqa: F401
 from gptcli.records import builtin_recipes
 from gptcli.results import Score
 from gptcli.runs.models import StoredModel, find_model

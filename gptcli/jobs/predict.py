@@ -10,11 +10,15 @@ from typing import Any
 from gptcli.data.own.new_files import match_columns
 from gptcli.data.tasks.answers import spell_answer
 from gptcli.data.tasks.examples import Example, FileFlags, Layout
+from gptcli.data.tasks.labels import label_key
+from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.errors import UsageError
 from gptcli.jobs.arguments import validate_keywords
+from gptcli.jobs.label_words import label_predictor
 from gptcli.jobs.outputs import check_may_write, holds_predictions
 from gptcli.jobs.rows_to_predict import open_rows
+from gptcli.records import as_list
 from gptcli.results import PredictResult
 from gptcli.runs.models import find_model
 from gptcli.scoring.confidence import NO_ANSWER, apply_threshold, check_threshold, threshold_in_words
@@ -26,20 +30,34 @@ from gptcli.tables.writer import in_batches
 
 log = logging.getLogger(__name__)
 
+Labels = str | Sequence[str]  # a str has commas between the names
+
 
 class LoadedModel:
-    """A fine-tuned run whose weights are read once, however often it predicts."""
+    """A fine-tuned run, or a plain language model with `labels`. Its weights are read only once."""
 
-    def __init__(self, model: str | Path, device: str = "auto", precision: str = "auto") -> None:
+    def __init__(
+        self, model: str | Path, device: str = "auto", precision: str = "auto", labels: Labels | None = None
+    ) -> None:
+        task = None if labels is None else _task_of_labels(labels)
         self._hardware, self._stored = Hardware(device, precision), find_model(model)
         if self._hardware.processes > 1:
             raise UsageError("predict runs in one process. Start it without a launcher.")
         log.info(self._stored.describe())
-        self._task = self._stored.task
+        self._is_fine_tuned = bool(self._stored.run and self._stored.run.task)
+        if task and self._is_fine_tuned:
+            raise UsageError(f"{model} is fine-tuned, and has its own labels. --labels takes a plain language model.")
+        if not task and not self._is_fine_tuned:
+            raise UsageError(
+                f"{model} is not a fine-tuned run. Name the classes, as in --labels billing,delivery,login."
+            )
+        self._task = task or self._stored.task
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return self._stored.predictor(self._hardware)
+        if self._is_fine_tuned:
+            return self._stored.predictor(self._hardware)
+        return label_predictor(self._stored, self._task.labels, self._hardware)
 
     def predict(
         self,
@@ -102,9 +120,11 @@ class LoadedModel:
         return PredictResult.model_validate(counts | {"out": out and str(out), "predictions": kept})
 
 
-def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> LoadedModel:
-    """Load a fine-tuned run, to call its `predict` many times."""
-    loaded = LoadedModel(model, device, precision)
+def load(
+    model: str | Path, *, device: str = "auto", precision: str = "auto", labels: Labels | None = None
+) -> LoadedModel:
+    """Load a fine-tuned run, or a plain language model with `labels`, to call its `predict` many times."""
+    loaded = LoadedModel(model, device, precision, labels)
     loaded._predictor  # noqa: B018 (reads the weights now)
     return loaded
 
@@ -115,6 +135,7 @@ def predict(
     out: str | Path | None = None,
     *,
     text: str | Sequence[str] | None = None,
+    labels: Labels | None = None,
     batch_size: int = 512,
     text_columns: Sequence[str] = (),
     choice_columns: Sequence[str] = (),
@@ -127,13 +148,14 @@ def predict(
 ) -> PredictResult:
     """Write `file` to `out` with `prediction` and `confidence` added, or without `out`, return those.
 
+    With `labels`, a plain language model sorts the texts into those classes by the meaning of their names.
     A `file` that is a str is one text, unless that file exists. If it does not, but the str looks like a file's name
     (it ends in an extension, or has a slash and no space), it is refused. `text` and a list are never a file's name.
     At most `batch_size` rows of a file, or about a million characters, are in memory at once.
     """
     reading |= {"text_columns": text_columns, "choice_columns": choice_columns}
     validate_keywords(FileFlags, reading, predict)  # before the model, which may have to be downloaded
-    return LoadedModel(model, device, precision).predict(
+    return LoadedModel(model, device, precision, labels).predict(
         file,
         out,
         text=text,
@@ -143,6 +165,14 @@ def predict(
         overwrite=overwrite,
         **reading,
     )
+
+
+def _task_of_labels(labels: Labels) -> Task:
+    names = [name.strip() for name in (labels.split(",") if isinstance(labels, str) else as_list(labels))]
+    if len(names) < 2 or not all(names) or len(set(map(label_key, names))) < len(names):
+        raise UsageError("--labels takes two or more different names, joined by commas: billing,delivery,login.")
+    layout = Layout(format="classification", text_columns=["text"], label_column="label", labels=names)
+    return Task(name="labels", format="classification", labels=names, layout=layout)
 
 
 def _survey(table: Table, layout: Layout) -> tuple[int, list[str]]:
