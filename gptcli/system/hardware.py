@@ -50,6 +50,7 @@ class Hardware:
         self.is_precision_named = precision != "auto" or os.environ.get("ACCELERATE_MIXED_PRECISION") in _DTYPES
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("highest")  # not TF32, which rounds as fp16 does
+            torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # for the LSTM
         elif self.device.type == "cpu":
             keep_freed_memory()
 
@@ -67,7 +68,9 @@ class Hardware:
         for state in states:
             state._shared_state.clear()
         # Under MPI, Accelerate would join processes that are each meant to work alone.
-        hidden = {name: os.environ.pop(name) for name in _MPI_VARIABLES if name in os.environ and self.processes == 1}
+        unwanted = list(_MPI_VARIABLES) if self.processes == 1 else []
+        unwanted.append("ACCELERATE_USE_CPU")  # it would overrule --device, and leave a GPU in fp32
+        hidden = {name: os.environ.pop(name) for name in unwanted if name in os.environ}
         try:
             is_cpu, precision = self.device.type == "cpu", "no" if self.precision == "fp32" else self.precision
             accelerator = Accelerator(cpu=is_cpu, mixed_precision=precision, device_placement=False, **options)

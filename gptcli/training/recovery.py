@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from gptcli.errors import Interrupted, RunError, UsageError
 from gptcli.runs.checkpoints import Checkpoints, Tensors, TrainingState, read_checkpoint
 from gptcli.settings import Execution
-from gptcli.system.interrupts import StopRequest
+from gptcli.system.interrupts import StopRequest, stopping_at_once
 from gptcli.system.memory import is_out_of_memory
 from gptcli.training.loop import Trainer, Update
 
@@ -67,7 +68,10 @@ class Recovery:
         began = time.perf_counter()
         is_due = time.monotonic() - self._saved_at > 60 * self.execution.save_minutes
         requests = {"wants_stop": lambda: bool(stop.signal_number), "wants_save": is_due}
-        update = update_within_memory(self.trainer, self.state.step, rate_factor, **requests)
+        # Compiling can wait for ever on a helper that the same signal has ended, and nothing is there to save yet.
+        is_compiling = self.execution.compile and self.state.step == self._first_step
+        with stopping_at_once() if is_compiling else nullcontext():
+            update = update_within_memory(self.trainer, self.state.step, rate_factor, **requests)
         if update.must_stop:
             self._stop(stop)
         self._count(update, time.perf_counter() - began)

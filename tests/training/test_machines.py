@@ -19,7 +19,7 @@ from gptcli.system import interrupts, windows
 from gptcli.system.hardware import Hardware, deterministic_kernels
 from gptcli.training.optimizer import Optimizer
 from tests.model.test_decoders import save_decoder
-from tests.support import MICRO, error_of, prose, run_json, sets
+from tests.support import MICRO, error_of, prose, run, run_json, sets
 
 
 @pytest.fixture
@@ -84,6 +84,15 @@ def test_compile_reaches_every_kind_of_backbone(kind, pretrain, monkeypatch):
     command = [*pretrain, *models.get(kind, [*MICRO, *sets(backbone="stock")])]  # what --preset auto builds
     assert run_json(*command, "--compile")["train_loss"] == run_json(*command, "--out", "plain")["train_loss"]
     assert len(blocks) == find_model("plain").config.n_layer
+
+
+def test_a_signal_does_not_wait_for_the_compiler(pretrain, monkeypatch):
+    def signalled(*given, **named):
+        signal.raise_signal(signal.SIGTERM)
+        raise AssertionError("this would have waited")
+
+    monkeypatch.setattr(torch, "compile", lambda function: signalled)
+    assert "Stopped" in run(*pretrain, *MICRO, "--compile", status=128 + signal.SIGTERM).stderr
 
 
 @pytest.mark.parametrize("has_mps", [False, True])
