@@ -1,5 +1,6 @@
 """What a fine-tuning run is: its settings, its splits and its starting model, all checked before any slow step."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,8 +22,10 @@ from gptcli.settings import (
 from gptcli.system.files import fingerprint
 from gptcli.system.hardware import Hardware
 from gptcli.training.run import Plan
+from gptcli.training.schedule import length_in_steps
 
 _TRAIN_SAMPLE = 1000
+_STEPS_TO_GROW_TOO_SURE = 50  # after fewer, the prompt method's confidence needs no softening
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,9 @@ def plan_finetuning(data: TaskData, start: StoredModel, overrides: Mapping[str, 
     train, *scored = hardware.on_main(lambda: splits_for(data, settings))
     if settings.folds:
         scored[0] = replace(train, name="dev")
+    steps = length_in_steps(settings, math.ceil(len(train.examples) / settings.batch_size))
+    if steps < _STEPS_TO_GROW_TOO_SURE and "temperature" not in merge_layers(data.task.settings, overrides):
+        settings = settings.model_copy(update={"temperature": 1.0})
     return FinetunePlan(settings, execution, hardware, start, data.task, data.origin, train, scored)
 
 

@@ -88,6 +88,8 @@ def fit_head(texts: TrainingTexts, labels: Tensor, balanced: bool) -> None:
         weights = head_for_yes_or_no(torch.cat(each), is_right[:, None].long())
     elif config.problem_type == "regression":
         weights = head_for_amounts(vectors, (labels - config.target_mean) / config.target_std)
+        if config.lora_rank and model.transformer.num_parameters(only_trainable=True):
+            model.score.requires_grad_(False)  # at LoRA's rate, one update of it would move every answer far
     elif config.problem_type == "multi_label_classification":
         weights = head_for_yes_or_no(vectors, labels, balanced)
     else:

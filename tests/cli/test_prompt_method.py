@@ -142,8 +142,10 @@ def test_every_kind_of_file_is_learnt_by_default_from_few_rows(kind, pretrained)
         rows = [{"text": row["premise"], "label": "good" if row["label"] != "no" else "bad;sad"} for row in rows]
         flags.append("--multi-label")
     write_rows("dev.csv", rows[100:])
-    result = run_json("finetune", "--train", write_rows("a.csv", rows[:100]), *flags)
-    assert result["method"] == "prompt" and next(iter(result["metrics"].values())) > 0.7
+    command = ["finetune", "--train", write_rows("a.csv", rows[:100]), *flags]
+    default, paper = run_json(*command), run_json(*command, "--method", "paper", "--out", "paper")
+    metric = next(iter(default["metrics"]))
+    assert default["method"] == "prompt" and default["metrics"][metric] >= max(paper["metrics"][metric], 0.7)
 
 
 def test_folds_score_every_row_once_beside_the_bag_of_words(pretrained):
