@@ -171,7 +171,7 @@ def children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(tool: str, data: Path, options: argparse.Namespace) -> dict[str, float]:
+def measure(tool: str, data: Path, options: argparse.Namespace) -> dict[str, Any]:
     all_rows = read_rows(data / "train.csv")
     train, test = first_rows(all_rows, options.size), read_rows(data / "test.csv")[: options.test_rows]
     names = sorted({row["label"] for row in all_rows})
@@ -184,15 +184,17 @@ def measure(tool: str, data: Path, options: argparse.Namespace) -> dict[str, flo
         write_rows(folder / "test.csv", shown)
         cpu_before, start = children_cpu_seconds(), time.perf_counter()
         done = subprocess.run(command(tool, names, options), cwd=folder, capture_output=True, text=True)
-        seconds, cpu_seconds = time.perf_counter() - start, children_cpu_seconds() - cpu_before
+        score = {"seconds": time.perf_counter() - start, "cpu_seconds": children_cpu_seconds() - cpu_before}
         if done.returncode:
             sys.exit(f"{tool} failed on {data.name}:\n{done.stderr}")
         if tool in ("gptcli", "paper"):
-            right = round(json.loads(done.stdout)["metrics"]["accuracy"] * len(shown))
+            result = json.loads(done.stdout)
+            right = round(result["metrics"]["accuracy"] * len(shown))
+            score["confidence_bins"] = result["confidence_bins"]
         else:
             answers = zip(read_rows(folder / "predictions.csv"), shown, strict=True)
             right = sum(answer["prediction"] == row["label"] for answer, row in answers)
-    return {"accuracy": 100 * right / len(test), "test_rows": len(test), "seconds": seconds, "cpu_seconds": cpu_seconds}
+    return {"accuracy": 100 * right / len(test), "test_rows": len(test)} | score
 
 
 def table(scores: dict[str, dict[str, Any]], device: str) -> dict[str, Any]:
