@@ -4,7 +4,10 @@ import shlex
 import shutil
 from pathlib import Path
 
-from tests.support import MICRO, ROOT, run, write_task
+from gptcli.settings import PROMPT_MODEL
+from tests.support import ROOT, run
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_reference_pages_are_up_to_date():
@@ -12,28 +15,38 @@ def test_the_reference_pages_are_up_to_date():
         assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run make docs"
 
 
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    assert all(
-        f"docs/{page.name}" in (ROOT / "README.md").read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")
-    )
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name} links to {path}#{anchor}"
+    assert all(f"docs/{page.name}" in README for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_readmes_commands_run_at_tiny_size(corpus, pretrained, published, monkeypatch):
     shutil.copytree(pretrained, "openai-community/openai-gpt")  # a folder of that name stands in for the Hub's model
-    shutil.copytree(corpus.parent, "books")
+    shutil.copytree(pretrained, PROMPT_MODEL)
     shutil.copytree(published / "files", "data")
-    write_task("reviews.csv", "classification", 30)
-    write_task("new.csv", "classification", 3)
-    monkeypatch.setattr("gptcli.jobs.finetune.PROMPT_MODEL", "runs/pretrain")
+    shutil.copytree(ROOT / "examples", "examples")
     smaller = {
-        "pretrain": [*MICRO, "--minutes", 0.002],
-        "finetune": ["--steps", 1],
-        "ablate": ["--steps", 1, "--tasks", "rte", "--seeds", 1],
+        "finetune --train": ["--steps", 1],
+        "finetune --task": ["--steps", 1],
+        "ablate table5": ["--steps", 1, "--tasks", "rte", "--seeds", 1],
+        "ablate idea.yaml": ["--steps", 1, "--seeds", 1, "--corpus", corpus],
     }
-    lines = re.findall(r"^gptcli (.*)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
-    for words in (shlex.split(line, comments=True) for line in lines):
-        run(*words, *smaller.get(words[0], []))
-    assert Path("predictions.csv").exists() and Path("runs/ablate/report.html").exists()
+    printed = ""
+    for line in re.findall(r"^gptcli (.*)", README, re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        printed += run(*words, *smaller.get(" ".join(words[:2]), [])).stdout
+
+    for report in re.findall(r"`(runs/\S+\.html)`", README):
+        assert Path(report).exists()
+    # The sample's scores are the real model's. What does not depend on the model must be printed here too.
+    for words in ("This model (folds, 60 examples)", "Bag of words (folds)", "48.3", "I paid for express"):
+        assert words in README and words in printed
