@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from datetime import datetime, time
 from typing import Any
@@ -50,10 +50,12 @@ def plain_value(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): plain_value(inner) for key, inner in value.items()}
-    if isinstance(value, set | frozenset):
+    if isinstance(value, Set):
         return sorted(map(plain_value, value), key=cell_text)
     if isinstance(value, list | tuple):
         return list(map(plain_value, value))
+    if isinstance(value, bytearray):
+        return bytes(value)
     return None if type(value).__name__ in ("NAType", "NaTType") else value
 
 

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +52,17 @@ def _parquet_cells(column: Any) -> list[object]:
 
     if pyarrow.types.is_float32(column.type):  # By way of text, 0.1 stays 0.1 and not 0.10000000149.
         column = column.cast(pyarrow.string()).cast(pyarrow.float64())
-    # Some writers store text as plain bytes.
-    return [cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell for cell in column.to_pylist()]
+    return list(map(_decoded, column.to_pylist(maps_as_pydicts="lossy")))
+
+
+def _decoded(cell: object) -> object:
+    """Some writers store text as plain bytes. What is not UTF-8, such as an image, stays bytes."""
+    if isinstance(cell, list):
+        return list(map(_decoded, cell))
+    if isinstance(cell, bytes):
+        with suppress(UnicodeError):
+            return cell.decode()
+    return cell
 
 
 def open_xlsx(path: Path, reading: Reading, header: Sequence[str] | None, expect: Sequence[str]) -> Table:

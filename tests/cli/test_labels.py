@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -254,8 +256,43 @@ def test_weights_without_brackets_are_no_labels(cells):
     assert "list of 0s and 1s" in refusal(save("a.csv", text=TEXTS, label=cells * 15), **MULTI)
 
 
+@pytest.mark.parametrize("flags", [{}, MULTI])
+@pytest.mark.parametrize(
+    "votes", [[[3, 0, 1], [0, 3, 1], [1, 3, 0]], [[3, 0, 1], [0, 5, 1], [2, 0, 0]], [[3, 0], [1, 2], [2, 1]]]
+)
+def test_counts_of_votes_are_no_ids(votes, flags):
+    assert "list of 0s and 1s" in refusal(save("a.jsonl", text=TEXTS, label=votes * 10), **flags)
+
+
+def test_two_ids_in_every_row_are_no_votes():
+    sets = [["0", "3"], ["1", "3"], ["0", "2"]] * 10
+    assert read(save("a.jsonl", text=TEXTS, label=[list(map(int, ids)) for ids in sets]), **MULTI) == right(sets)
+
+
+def parquet(**columns):
+    pq.write_table(pa.table(columns), "a.parquet")
+    return "a.parquet"
+
+
+def test_parquet_maps_and_text_that_is_stored_as_bytes():
+    pairs = [list(zip(NAMES, bits(names), strict=True)) for names in SETS]
+    assert read(parquet(text=TEXTS, label=pa.array(pairs, pa.map_(pa.string(), pa.int8()))), **MULTI) == right(SETS)
+    in_bytes = [list(map(str.encode, names)) for names in SETS]
+    assert read(parquet(text=list(map(str.encode, TEXTS)), label=in_bytes), **MULTI) == right(SETS)
+
+
+def test_parquet_bytes_that_are_not_utf8_are_no_text():
+    photos = [b"\xff\xd8 a photo of day %d" % n for n in range(30)]
+    assert read(parquet(photo=photos, text=TEXTS, label=CLASSES)) == right(ONE)
+    assert "bytes" in refusal(parquet(photo=photos, label=CLASSES))
+    assert "row 30" in refusal(parquet(text=[*TEXTS[1:], "привет".encode("cp1251")], label=CLASSES))
+
+
 def test_python_values():
-    for spell in (set, frozenset, tuple, np.array, lambda names: {name: np.int64(1) for name in names}):
+    def keys(names):
+        return dict.fromkeys(names).keys()
+
+    for spell in (set, frozenset, keys, tuple, np.array, lambda names: {name: np.int64(1) for name in names}):
         rows = [{"text": text, "label": spell(names)} for text, names in zip(TEXTS, SETS, strict=True)]
         assert read(rows, **MULTI) == read(pd.DataFrame(rows), **MULTI) == right(SETS)
     rows = [{"text": text, "label": name} for text, name in zip(TEXTS, CLASSES, strict=True)]
@@ -263,6 +300,7 @@ def test_python_values():
     assert "row 31: the text" in refusal([*rows, {"text": pd.NaT, "label": "bird"}])
     for column in ("text", "label"):
         assert "bytes" in refusal([*rows, rows[0] | {column: b"bird"}])
+        assert "bytes" in refusal([*rows, rows[0] | {column: bytearray(b"bird")}])
         assert "b'" in refusal([row | {column: row[column].encode()} for row in rows])
     assert read([row | {"photo": b"\xff\xd8"} for row in rows]) == right(ONE)
 

@@ -43,12 +43,23 @@ def find_label_sets(table: Table, column: str, separator: str | None) -> tuple[L
     is_regular = length > 2 or (length == 2 and len(lengths) == 1)
     if is_regular and 2 * lengths[length] > len(sets):
         return "multi-hot", [str(number) for number in range(length)]
-    # Votes and tags for each word repeat a value, and a:1, b:0 is an object without its brackets.
+    # Tags for each word repeat a value, and a:1, b:0 is an object without its brackets.
     odd = [items for items in sets if len(set(items)) < len(items) or all(map(_NAME_AND_BIT.fullmatch, items))]
+    if _are_votes(sets):
+        odd = sets
     if 2 * len(odd) > len(sets):
         raise UsageError(f'{table.path}: column "{column}" holds {excerpt(", ".join(odd[0]))}. {LABEL_SHAPES}')
     counts = count_spellings(table, (item for items in sets for item in items))
     return "words" if separator == " " else "list", list(without_missing(table, column, counts))
+
+
+def _are_votes(sets: list[list[str]]) -> bool:
+    """Each row has a count for every class. Unlike ids, counts may be equal, or else add up to the same voters."""
+    if len(set(map(len, sets))) != 1 or not all(item.isdecimal() for items in sets for item in items):
+        return False
+    totals = {sum(map(int, items)) for items in sets}
+    has_repeat = any(len(set(items)) < len(items) for items in sets)
+    return len(sets[0]) > 1 and (has_repeat or len(totals) == 1)
 
 
 def find_separator(table: Table, column: str) -> str | None:
