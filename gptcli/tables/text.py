@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +19,7 @@ from gptcli.errors import UsageError
 from gptcli.system.files import refuse_lfs_pointer
 
 TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
+HOW_TO_NAME_AN_ENCODING = "If its letters come out wrong, name the right one with --encoding."
 _SAMPLE_BYTES = 65_536
 # Unicode, and the code pages that Windows saves in. Among all that chardet knows, a lone ’ passes for MacRoman.
 _CANDIDATES = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -37,7 +38,23 @@ def content_suffix(path: Path) -> str:
 def detect_encoding(path: Path) -> str | None:
     """Judge a file's encoding from its lines that are not ASCII, wherever they are. None means that it is not text."""
     is_large = path.is_file() and path.stat().st_size > 16 * _SAMPLE_BYTES
-    sample = _kept_sample(path.resolve(), path.stat().st_ctime_ns) if is_large else _sample(path)
+    return _kept_encoding(path.resolve(), path.stat().st_ctime_ns) if is_large else _judge_encoding(path)
+
+
+def guessed_code_page(path: Path) -> str | None:
+    """Return the encoding of a file that is not Unicode. It may be the wrong one, so the user is told."""
+    found = detect_encoding(path)
+    return found if found and not found.startswith("utf") else None
+
+
+@cache
+def _kept_encoding(path: Path, changed_at: int) -> str | None:
+    """A file is opened many times, and one that is all ASCII is read to its end for the sample."""
+    return _judge_encoding(path)
+
+
+def _judge_encoding(path: Path) -> str | None:
+    sample = _sample(path)
     found = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
     # For one stray byte, chardet gives up UTF-8 and garbles every other letter. As UTF-8, that byte is an error.
     replaced = sample.decode("utf-8", "replace")
@@ -56,12 +73,6 @@ def _sample(path: Path) -> bytes:
                 sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
             block = file.read(_SAMPLE_BYTES)
     return sample
-
-
-@lru_cache(maxsize=16)
-def _kept_sample(path: Path, changed_at: int) -> bytes:
-    """A table is opened many times, and one that is all ASCII is read to its end for the sample."""
-    return _sample(path)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import gzip
 import json
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from gptcli.data.corpus.sources import _cut_between_words, find_corpus
 from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
 from gptcli.data.corpus.unwrap import unwrap
 from gptcli.data.tokenizer import Tokenizer
+from gptcli.settings import Reading
 from gptcli.system import hub
 from tests.support import MICRO, prose, run
 
@@ -184,3 +186,25 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_max_tokens_and_again_the_same
     assert "already finished" in run(*command).stderr and len(rows) == 2
     monkeypatch.setenv("GPTCLI_CACHE", "empty")
     assert "already finished" in run(*command).stderr and len(rows) == 4
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_a_guessed_code_page_is_named(name, caplog):
+    caplog.set_level("INFO")
+    Path(name).write_text("text\nочень хороший новый фильм\n", encoding="cp1251")
+    Path("b.txt").write_text("очень хороший", encoding="utf-8")
+    find_corpus([name, "b.txt"], reading=Reading(encoding="cp1251"))
+    find_corpus(["b.txt"])
+    assert not caplog.text
+    find_corpus([name, "b.txt"])
+    assert f"{name}: read as cp1251" in caplog.text and "--encoding" in caplog.text
+
+
+def test_what_an_earlier_version_misread_is_not_taken_from_the_cache():
+    text = "plain letters\n" * 5_000 + "привет " * 9
+    Path("a.txt").write_text(text, encoding="cp1251")
+    corpus = find_corpus(["a.txt"])
+    as_it_was_read = replace(corpus, reading=Reading(encoding="cp1252"), code_pages=())
+    assert "ïðèâåò" in TOKENIZER.decode(tokenise(as_it_was_read, TOKENIZER).ids.tolist())
+    assert TOKENIZER.decode(tokenise(corpus, TOKENIZER).ids.tolist()) == text
+    assert learn_tokenizer(as_it_was_read, 300).fingerprint != learn_tokenizer(corpus, 300).fingerprint

@@ -20,11 +20,18 @@ from gptcli.system import hub, progress
 from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, refuse_lfs_pointer
 from gptcli.tables import cell_text, fold, open_table, write_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS, excerpt
-from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
+from gptcli.tables.text import (
+    HOW_TO_NAME_AN_ENCODING,
+    TABLE_SUFFIXES,
+    content_suffix,
+    detect_encoding,
+    guessed_code_page,
+    open_text,
+)
 
 log = logging.getLogger(__name__)
 
-_READER_VERSION = 1  # raise it when the same files would give other text, so that caches are rebuilt
+_READER_VERSION = 1  # a part of every stored run's fingerprint, so it never changes
 _BLOCK_CHARS = 32_768
 _MOST_CHARS_PER_TOKEN = 6  # prose has 3 to 4.5
 _LARGEST_METADATA_BYTES = 20_000_000
@@ -47,6 +54,7 @@ class Corpus:
     max_chars: int | None
     size_bytes: int
     fingerprint: str
+    code_pages: tuple[str, ...]  # that were guessed. Version 0.2 may have guessed others, and cached what it misread.
     _reported: set[Path] = field(default_factory=set, compare=False)  # a corpus is read more than once
 
     def pieces(self) -> Iterator[str | None]:
@@ -157,7 +165,19 @@ def find_corpus(
         max_chars=max_chars,
         size_bytes=min(size if sources else sum(map(len, contents)), max_chars or sys.maxsize),
         fingerprint=fingerprint([_READER_VERSION, contents, text_column, unwrap, *changed.items()]),
+        code_pages=() if reading.encoding else _say_code_pages(by_content.values()),
     )
+
+
+def _say_code_pages(files: Iterable[str]) -> tuple[str, ...]:
+    """Name the first file in each code page. JSON and the typed tables are Unicode by their standards."""
+    first_file: dict[str, Path] = {}
+    for path in map(Path, files):
+        if _table_suffix(path) in ("", ".csv", ".tsv") and (code_page := guessed_code_page(path)):
+            first_file.setdefault(code_page, path)
+    for code_page, path in first_file.items():
+        log.info(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
+    return tuple(first_file)
 
 
 def _fingerprints(files: list[str]) -> list[str]:

@@ -40,7 +40,7 @@ class Tokens:
 
 def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
     """Learn from a bounded sample, spread evenly over the corpus."""
-    path = cache_folder("tokenizers") / f"{fingerprint([corpus.fingerprint, vocab_size])}.json"
+    path = cache_folder("tokenizers") / f"{fingerprint([corpus.fingerprint, vocab_size, *corpus.code_pages])}.json"
     with _building(path):
         with suppress(Exception):  # which is what `tokenizers` raises for a damaged file
             return Tokenizer(*read_json(path))
@@ -52,7 +52,7 @@ def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer) -> Tokens:
-    key = fingerprint([corpus.fingerprint, tokenizer.fingerprint, *tokenizer.text_opening])
+    key = fingerprint([corpus.fingerprint, tokenizer.fingerprint, *tokenizer.text_opening, *corpus.code_pages])
     path = cache_folder("tokens") / f"{key}.bin"
     dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
     with _building(path):

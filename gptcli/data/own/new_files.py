@@ -14,7 +14,7 @@ from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables import Rows, Table, fold, open_table
 from gptcli.tables.cells import excerpt
-from gptcli.tables.text import detect_encoding
+from gptcli.tables.text import guessed_code_page
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
     trained = task.layout.reading if task.layout else Reading()
     if not (isinstance(source, str | Path) and Path(source).is_file()):
         return open_table(source, given)
-    if trained.encoding and not given.encoding and not (detect_encoding(Path(source)) or "utf").startswith("utf"):
+    if trained.encoding and not given.encoding and guessed_code_page(Path(source)):
         given = given.model_copy(update={"encoding": trained.encoding})
     if not (trained.no_header or trained.separator):
         return open_table(source, given, expect=expect)
