@@ -146,7 +146,8 @@ def _train(plan: FinetunePlan, run: Run) -> FinetuneResult:
     labels = torch.tensor([example.label for example in train.examples])
     advise_on_inputs(task, inputs, train, settings, start.config.n_positions)
 
-    model = hardware.place(starting_model(plan, tokenizer))
+    model = starting_model(plan, tokenizer)
+    run.place(model)
     predictor = Predictor(model, tokenizer, settings.max_length, hardware, settings.long_text)
     texts = TrainingTexts(predictor, inputs, settings)
     if settings.method == "prompt":

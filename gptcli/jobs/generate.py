@@ -14,6 +14,7 @@ from gptcli.model import GptcliForCausalLM
 from gptcli.records import Record, validate
 from gptcli.results import GenerateResult
 from gptcli.runs.models import find_model
+from gptcli.scoring.precision import suited_to
 from gptcli.system.hardware import Hardware
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ def sample(
     context = model.config.n_positions - len(opening)
     ids = list(prompt) if prompt or opening else [end or 0]
     known, first, cache = len(ids), max(len(ids) - context, 0), None
-    with hardware.autocast():
+    with suited_to(model.transformer, hardware).autocast():
         for _ in range(sampling.max_new_tokens):
             if len(ids) - first > context:
                 first, cache = len(ids) - context // 2, None

@@ -33,6 +33,7 @@ from gptcli.settings import ARCHITECTURE, PAPER_FINETUNE_LR, PRETRAIN_OUT, Pretr
 from gptcli.system.files import write_text
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import BYTES_TO_TRAIN, require_memory
+from gptcli.system.windows import command_line
 from gptcli.training.cost import pretraining_tokens_per_second
 from gptcli.training.run import Plan, Run, open_run
 from gptcli.training.schedule import peak_rate
@@ -115,7 +116,8 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     log.info(f"Corpus: {len(ids):,} tokens, of which {sum(map(len, batches.held_out())):,} are held out.")
 
     model = _starting_model(plan, tokenizer)
-    held_out = HeldOutText(hardware.place(model), tokenizer, batches, hardware)
+    run.place(model)
+    held_out = HeldOutText(model, tokenizer, batches, hardware)
     start_val_loss = mean_loss(held_out.losses())[0] if start else None
 
     inputs = RunInputs(corpus=plan.sources, **(start.as_input() if start else {"model": None}))
@@ -192,7 +194,7 @@ def plan_pretraining(
     if not settings.end_of_document and corpus.has_line(END_OF_TEXT):
         log.warning(
             f"Some lines hold only {END_OF_TEXT}, and are learnt as text. "
-            f"To end a document at each: --set 'end_of_document={END_OF_TEXT}'"
+            f"To end a document at each: {command_line(['--set', f'end_of_document={END_OF_TEXT}'])}"
         )
     names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
     return PretrainPlan(settings, execution, hardware, start, names, corpus, start.tokenizer if start else taken)

@@ -34,7 +34,8 @@ class TaskModel(GptcliPreTrainedModel):
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__(config)
         self.transformer = GptcliModel(config)  # transformer.py's, unless config.backbone names another
-        self.score = nn.Linear(config.n_embd, self.outputs(), bias=False)  # Wy
+        width = self.transformer.output_layer().weight.shape[1]  # n_embd, unless it is projected, as in OPT
+        self.score = nn.Linear(width, self.outputs(), bias=False)  # Wy
         self.post_init()
 
     def pool(self, hidden: Tensor, places: Tensor) -> Tensor:

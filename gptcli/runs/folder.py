@@ -17,6 +17,7 @@ from gptcli.errors import RunError, UsageError
 from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
 from gptcli.system.files import flush_to_disk
+from gptcli.system.windows import rename
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")
@@ -108,10 +109,10 @@ class RunFolder:
                 file.chmod((self.path / "run.json").stat().st_mode)  # safetensors writes for the owner alone
                 flush_to_disk(file)
                 if subfolder is None:
-                    file.replace(self.path / file.name)
+                    rename(file, self.path / file.name)
             if subfolder is not None and not (self.path / subfolder).exists():
                 (self.path / subfolder).parent.mkdir(exist_ok=True)
-                staging.rename(self.path / subfolder)
+                rename(staging, self.path / subfolder)
         except (OSError, SafetensorError) as error:
             where = self.path / Path(getattr(error, "filename", None) or "").name
             raise RunError(

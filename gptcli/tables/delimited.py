@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shlex
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
+from gptcli.system.windows import command_line
 from gptcli.tables.cells import BEFORE_FORMULA, MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
 from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, numbered_columns, sample_rows, table_of_rows
 from gptcli.tables.table import Table
@@ -91,7 +91,7 @@ def _separator_doubt(start: str, separator: str, *, may_be_spaces: bool) -> str:
     lines = [line for line in start.split("\n")[:SAMPLE_ROWS] if line.strip()]
     marks = Counter(mark for line in lines for mark in set(re.findall(r"[^\w\s.,:!?'\"()-]+|::+", line)))
     if common := [mark for mark, count in marks.items() if count > 0.9 * len(lines) and separator not in mark]:
-        return f"If {common[0]} separates the columns, add --separator {shlex.quote(common[0])}."
+        return f"If {common[0]} separates the columns, add --separator {command_line([common[0]])}."
     first_words = {line.split()[0] for line in lines[1:]}
     if may_be_spaces and separator != " " and 1 < len(first_words) <= len(lines) / 2:
         return "If each line begins with its label, add --separator space --no-header."

@@ -21,6 +21,7 @@ from gptcli.runs.logbook import check_trackers, draw_losses, open_log, read_log
 from gptcli.runs.models import KEPT_START, StoredModel, refuse_writing_over
 from gptcli.runs.record import Identity, RunInputs
 from gptcli.runs.saving import run_card, save_all_but_weights, save_model
+from gptcli.scoring.precision import settle_for_training
 from gptcli.settings import MOST_STEPS, Execution, Training
 from gptcli.system import progress
 from gptcli.system.files import replacing
@@ -82,6 +83,12 @@ class Run:
         if self.folder.record.is_from_other_code:
             log.warning("Other code made it: an edit, or another version. To run it again with this, add --overwrite.")
         return kind.model_validate(stored | {"out": str(self.folder.path)})
+
+    def place(self, model: Trainable) -> None:
+        """Move the model to the device, and settle its precision there. A resume keeps what `auto` chose."""
+        record = self.folder.record
+        chosen_on = record.hardware if record.execution.precision == "auto" else {}
+        settle_for_training(self.hardware.place(model).transformer, self.hardware, chosen_on)
 
     def train(
         self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, inputs: RunInputs, task: Task | None = None
@@ -161,7 +168,7 @@ class Run:
         before = record.execution if record.hardware == hardware.describe() else Execution()
         if asked.gradient_checkpointing:
             self.model.activation_checkpointing_enable()
-        most = min(hardware.gather(tokens_per_pass(hardware.place(self.model), hardware)))
+        most = min(hardware.gather(tokens_per_pass(self.model, hardware)))
         tokens = asked.micro_batch_tokens or before.micro_batch_tokens or most
         threads = asked.threads or before.threads or torch.get_num_threads()
         torch.set_num_threads(threads)

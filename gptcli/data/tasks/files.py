@@ -18,6 +18,7 @@ from gptcli.data.tasks.recipe import FileSource, SplitSource
 from gptcli.errors import UsageError
 from gptcli.records import plain_name
 from gptcli.system.files import cache_folder, file_fingerprint, refuse_lfs_pointer
+from gptcli.system.windows import rename
 from gptcli.tables import Row, Table, open_table
 from gptcli.tables.text import open_text
 
@@ -139,5 +140,5 @@ def _unpacked(archive: Path) -> Path:
                         entries.extractall(scratch, filter="data")  # nothing outside the folder, and no devices
             except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
                 raise UsageError(f"The archive {archive} is damaged or unsafe. Download it again.") from error
-            scratch.rename(folder)
+            rename(scratch, folder)
     return folder

@@ -14,6 +14,7 @@ from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.language_model import GptcliForCausalLM
 
 Model = TypeVar("Model", bound=GptcliForCausalLM | TaskModel)
+_PAPERS_HIDDEN_NORM, _LARGEST_HIDDEN_NORM = 23, 300  # GPT-2's is 220, and pythia-70m's 440
 
 
 def without_weights(kind: type[Model], config: GptcliConfig) -> Model:
@@ -79,7 +80,19 @@ def start_task_model(
     if layers is not None:
         fresh = kind(config).state_dict()
         weights |= {key: tensor for key, tensor in fresh.items() if depth_of(key, config) >= layers}
-    return assemble(kind, config, weights, name)
+    model = assemble(kind, config, weights, name)
+    _shrink_head_if_too_large(model)
+    return model
+
+
+@torch.no_grad()
+def _shrink_head_if_too_large(model: TaskModel) -> None:
+    """The paper's head suits hidden states like its own. On far larger ones, it starts out sure of wrong answers."""
+    config = model.config
+    ids = (torch.arange(min(8, config.n_positions)) * 37 + 11) % config.vocab_size
+    size = model.transformer(ids[None]).last_hidden_state.norm(dim=-1).median()
+    if size > _LARGEST_HIDDEN_NORM:
+        model.score.weight *= _PAPERS_HIDDEN_NORM / size
 
 
 def with_first_layers(config: GptcliConfig, layers: int | None) -> dict[str, Any]:
