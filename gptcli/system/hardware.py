@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import logging
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from gptcli.errors import RunError, UsageError
 from gptcli.system.memory import keep_freed_memory, require_memory
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -144,10 +146,14 @@ class Hardware:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Have a GPU add up in a fixed order. A CPU always does, and MPS only in part."""
+    """Have a GPU add up in a fixed order. A CPU always does."""
+    if torch.backends.mps.is_available():  # it has no such kernel for the embeddings' gradient, and may refuse to run
+        log.warning("On a Mac, only --device cpu repeats bit for bit.")
+        yield
+        return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=torch.backends.mps.is_available())
+    torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:

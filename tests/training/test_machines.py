@@ -99,7 +99,7 @@ def test_a_signal_does_not_wait_for_the_compiler(pretrain, monkeypatch):
 def test_on_a_mac_a_kernel_with_no_fixed_order_is_no_error(has_mps, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: has_mps)
     with deterministic_kernels():
-        assert torch.is_deterministic_algorithms_warn_only_enabled() == has_mps
+        assert torch.are_deterministic_algorithms_enabled() != has_mps
 
 
 @pytest.fixture

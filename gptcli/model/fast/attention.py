@@ -38,6 +38,9 @@ def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Ten
             with torch.autocast("cpu", enabled=False):
                 return attention_kernel(queries.float(), keys.float(), values.float(), visible, rate).half()
         return _BandedAttention.apply(queries, keys, values, visible, rate)
+    if queries.device.type == "mps" and rate and not (queries.requires_grad or values.requires_grad):
+        with torch.enable_grad():  # a frozen layer: MPS has dropout only in the kernel that it takes for a gradient
+            return attention_kernel(queries, keys, values.detach().requires_grad_(), visible, rate).detach()
     with sdpa_kernel(_BACKENDS):
         return F.scaled_dot_product_attention(queries, keys, values, visible, rate, is_causal=visible is None)
 
