@@ -1,14 +1,12 @@
 """The main commands on a device that is not the CPU, so that a tensor left behind fails here and not on a GPU."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests import second_device
 from tests.model.test_decoders import save_decoder
-from tests.support import MICRO, prose, run, run_json, sets, write_task
+from tests.support import MICRO, prose, run, run_json, sets, start, write_task
 
 
 def _main_commands():
@@ -33,19 +31,18 @@ def _main_commands():
     assert f"on {second_device.NAME} in" in said
     for kind, model, flags in [
         ("multiple-choice", "own", ["--keep-best"]),
-        ("similarity", "own", sets(class_weight="balanced")),
-        ("classification", "stock", ["--lora", 2]),
+        ("similarity", "own", ["--method", "paper", *sets(class_weight="balanced")]),
+        ("classification", "stock", ["--method", "prompt", "--lora", 2, *sets(freeze_layers=1, dropout=0)]),
     ]:
         run("finetune", "--train", write_task(f"{kind}.csv", kind, 12), "--model", model, *brief, *flags)
         run("predict", f"runs/{kind}", f"{kind}.csv", "--out", f"{kind}.jsonl")
     run("generate", "stock", "the cat", "--max-new-tokens", 3)
-    losses = [run_json("eval", "own", "--text", "text.txt", "--device", name)["metrics"] for name in ("auto", "cpu")]
-    return losses, waits
+    there, here = (run_json("eval", "own", "--text", "text.txt", "--device", name) for name in ("auto", "cpu"))
+    assert there["metrics"] == pytest.approx(here["metrics"], rel=0.01)
+    assert waits == {1}
 
 
 def test_the_main_commands_leave_no_tensor_on_the_cpu_and_an_update_waits_once():
-    context = multiprocessing.get_context("forkserver")
-    with ProcessPoolExecutor(1, context) as process:
-        (there, here), waits = process.submit(_main_commands).result()
-    assert there == pytest.approx(here, rel=0.01)
-    assert waits == {1}
+    process = start("--version", before=_main_commands)
+    process.join()
+    assert process.exitcode == 0, Path("log.txt").read_text()
