@@ -52,8 +52,9 @@ def run(flags: o.Flags) -> Output:
     """Fine-tune a model on one of the paper's tasks, or on a file of your own."""
     from gptcli.jobs.finetune import finetune
 
-    result = finetune(**flags)
-    return _dry_run(result) if flags.get("dry_run") else output_of(result, is_own_file="train" in flags)
+    if flags.pop("dry_run", False):
+        return _dry_run(finetune(**flags, dry_run=True))
+    return output_of(finetune(**flags), is_own_file="train" in flags)
 
 
 def _dry_run(plan: "DryRun") -> Output:

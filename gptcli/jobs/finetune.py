@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
@@ -18,15 +18,16 @@ from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.recipe import Task, find_task
 from gptcli.data.tasks.splits import Split, TaskData, fold_numbers
 from gptcli.errors import UsageError
-from gptcli.jobs.advice import advise_on_classes, advise_on_inputs, preview
+from gptcli.jobs.advice import advise_on_classes, advise_on_inputs
 from gptcli.jobs.arguments import folders_beside
+from gptcli.jobs.dry_run import preview
 from gptcli.jobs.finetune_plan import FinetunePlan, finetuning_settings, plan_finetuning, split_to_score, splits_for  # noqa: F401
 from gptcli.jobs.finetune_prompt import fit_head
 from gptcli.jobs.finetune_start import starting_model, tokenizer_of
 from gptcli.metrics import METRICS
 from gptcli.model.weights.lora import merge_in_place
 from gptcli.records import validate
-from gptcli.results import FinetuneResult, Score
+from gptcli.results import DryRun, FinetuneResult, Score
 from gptcli.runs.models import find_start, tokenizer_for_run
 from gptcli.runs.record import RunInputs, RunRecord, read_run
 from gptcli.scoring.bag_of_words import BagOfWords
@@ -52,6 +53,10 @@ log = logging.getLogger(__name__)
 _OF_THE_PAPER = {"pretrained", "transfer_layers"}
 
 
+@overload
+def finetune(task: str | Path | None = None, *, dry_run: Literal[True], **given: Any) -> DryRun: ...
+@overload
+def finetune(task: str | Path | None = None, *, dry_run: Literal[False] = False, **given: Any) -> FinetuneResult: ...
 def finetune(
     task: str | Path | None = None,
     *,
@@ -70,11 +75,8 @@ def finetune(
     label_separator: str | None = None,
     dry_run: bool = False,
     **settings: Any,
-) -> Any:
-    """Train, resume or report a run on a recipe (`task`) or your own file (`train`), with any `settings`.
-
-    Return a `FinetuneResult`, or for a `dry_run`, which trains and writes nothing, a `DryRun`.
-    """
+) -> FinetuneResult | DryRun:
+    """Train, resume or report a run on a recipe (`task`) or your own file (`train`), with any `settings`."""
     columns = {"format": format, "text_columns": text_columns, "label_column": label_column}
     columns["label_separator"] = label_separator
     reading = {key: settings.pop(key) for key in Reading.model_fields if key in settings}
@@ -108,12 +110,13 @@ def finetune(
         all_rows = bool(checked.folds) and dev is None
         task_data = hardware.on_main(lambda: read_task(train, dev, flags, layout, overwrite, all_rows))
 
-    name = model or (PROMPT_MODEL if checked.method == "prompt" else default_model() if recipe else GPT2_MODEL)
+    if checked.method == "prompt":
+        model = model or PROMPT_MODEL
+    model = model or (default_model() if recipe else GPT2_MODEL)
     trains_all = checked.method == "paper" and not checked.lora and not checked.freeze_layers
+    device = hardware.device if trains_all else None
     plan_from = partial(plan_finetuning, task_data, overrides=settings)
-    start = find_start(
-        name, folder, overwrite, hardware.device if trains_all else None, lambda s: plan_from(s).identity
-    )
+    start = find_start(model, folder, overwrite, device, lambda start: plan_from(start).identity)
     log.info(start.describe())
     plan = plan_from(start)
     return preview(plan) if dry_run else run_finetuning(plan, folder, overwrite)
