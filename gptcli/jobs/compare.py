@@ -12,7 +12,7 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.errors import UsageError
 from gptcli.jobs.evaluate import find_data
-from gptcli.jobs.finetune import splits_for
+from gptcli.jobs.finetune_plan import splits_for
 from gptcli.records import plain_name, validate
 from gptcli.results import CompareResult
 from gptcli.runs.models import find_model

@@ -65,7 +65,7 @@ def view_recipe(name: str, model: str | None) -> RecipeView:
     if model is None and default_model() == PAPER_MODEL:  # too large to download for a look
         tokenizer, (settings, _) = Tokenizer.learn([], 257), resolve(FinetuneSettings, task.settings)
     else:
-        from gptcli.jobs.finetune import finetuning_settings  # only now, as these import torch
+        from gptcli.jobs.finetune_plan import finetuning_settings  # only now, as these import torch
         from gptcli.runs.models import find_model
 
         stored = find_model(model or default_model())

@@ -17,7 +17,7 @@ from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.splits import Split
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.jobs.evaluate_language_model import zero_shot_splits
-from gptcli.jobs.finetune import splits_for
+from gptcli.jobs.finetune_plan import splits_for
 from gptcli.model import GptcliConfig, GptcliForSequenceClassification
 from gptcli.model.weights.lora import add_lora
 from gptcli.scoring.predictions import Predictor

@@ -12,7 +12,7 @@ from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.errors import UsageError
 from gptcli.jobs.evaluate_language_model import zero_shot_splits
-from gptcli.jobs.finetune import plan_finetuning, split_to_score, splits_for
+from gptcli.jobs.finetune_plan import plan_finetuning, split_to_score, splits_for
 from gptcli.records import as_list
 from gptcli.settings import FinetuneSettings, merge_layers, resolve
 from gptcli.studies.recipe import OwnFiles, Scale, Study, Variant
@@ -196,7 +196,10 @@ class Plan:
         model = given if given and given.folder == folder else self.sources.find_model(folder)
         plan = ZeroShotPlan(model, cell.task.data.task, split, train, self.hardware)
         command = ["gptcli", "eval", model.name, "--zero-shot", *cell.task.flags, "--split", split.name]
-        command += ["--precision", self.hardware.precision, *(["--max-examples", cap] if cap else [])]
+        if self.hardware.is_precision_named:  # under auto, a model may be scored in another
+            command += ["--precision", self.hardware.precision]
+        if cap:
+            command += ["--max-examples", cap]
         return ZeroShotScoring(self.sources.place, plan, command)
 
 

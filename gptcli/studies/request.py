@@ -1,7 +1,6 @@
 """What `ablate` was asked for. It becomes a plan, the command that repeats that plan, and the folder's study.json."""
 
 import logging
-import shlex
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from gptcli.studies.starts import ModelSources, find_finished_model
 from gptcli.studies.work import Workplace, as_assignments, spell
 from gptcli.system.files import read_json, write_json
 from gptcli.system.hardware import Hardware
+from gptcli.system.windows import command_line
 
 log = logging.getLogger(__name__)
 STUDY_FORMAT_VERSION = 1
@@ -150,7 +150,7 @@ def command_of(plan: Plan, request: StudyRequest) -> str:
     for key, value in flags.items():
         flag, values = f"--{key.replace('_', '-')}", value if key == "corpus" else [value]
         words += [flag] if value is True else [word for one in values for word in (flag, spell(one))]
-    return shlex.join(words + as_assignments(request.settings))
+    return command_line(words + as_assignments(request.settings))
 
 
 def _layers_to_vary(study: Study, sources: ModelSources) -> int:

@@ -98,15 +98,16 @@ def run_workers(request: StudyRequest, plan: Plan, since: float, report: Callabl
                 time.sleep(_POLL_SECONDS)
     finally:
         for worker in workers:
-            worker.terminate()  # which has it save first
+            assert worker.stdin is not None
+            worker.stdin.close()  # which has it save and stop: see `stop_with_parent`
         for worker in workers:
-            worker.communicate()
+            worker.wait()
 
 
 def stop_with_parent() -> None:
     """A worker's input ends when its parent does, however that dies."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)  # on Windows, os.kill would not run the handler
 
 
 def _places_of_workers(device_type: str, count: int) -> list[dict[str, Any]]:

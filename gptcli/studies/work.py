@@ -1,6 +1,5 @@
 """The runs of a study. Each is an ordinary run folder, named by a hash of what the run is."""
 
-import shlex
 import shutil
 import time
 from collections.abc import Sequence
@@ -13,7 +12,8 @@ from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.data.tokenizer import Tokenizer
-from gptcli.jobs.finetune import FinetunePlan, run_finetuning
+from gptcli.jobs.finetune import run_finetuning
+from gptcli.jobs.finetune_plan import FinetunePlan
 from gptcli.jobs.pretrain import PretrainPlan, run_pretraining
 from gptcli.records import Record, plain_name
 from gptcli.runs.folder import RunFolder
@@ -22,6 +22,7 @@ from gptcli.runs.record import Identity, RunRecord, read_run
 from gptcli.scoring.zero_shot import ZeroShotScorer
 from gptcli.system.files import fingerprint, read_json, write_json
 from gptcli.system.hardware import Hardware
+from gptcli.system.windows import command_line
 
 _FAILURE = "failure.json"
 
@@ -45,7 +46,7 @@ class Work:
         changed = {"settings": settings.model_dump(exclude_defaults=True)} if settings else {}
         self.folder = place.out / self.subfolder / f"{plain_name(name)}-{fingerprint(dict(identity) | changed)}"
         out = ["--out", Path("runs", self.folder.name)] if settings else []
-        self.command = shlex.join(map(str, [*command, *out]))
+        self.command = command_line([*command, *out])
         self._finished: RunRecord | None = None
 
     def run(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
-from gptcli.jobs.finetune import splits_for
+from gptcli.jobs.finetune_plan import splits_for
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.runs.record import read_run
 from gptcli.studies.budget import unlikely
