@@ -101,7 +101,7 @@ def test_a_score_on_part_of_a_split_has_that_parts_size(pretrained, published):
     sizes = {row["metric"]: row["examples"] for row in read_rows("runs/ablate/report.csv")}
     assert sizes == {"accuracy": "8", "accuracy_matched": "4", "accuracy_mismatched": "4"}
     assert re.findall(r"dev, (\d+)", Path("runs/ablate/report.md").read_text()) == ["4", "4", "8"]
-    assert len(re.findall(r"\d to \d", Path("runs/ablate/report.md").read_text())) == 3
+    assert len(re.findall(r"\d to \d", Path("runs/ablate/report.md").read_text())) == 3 + 1  # and bits per byte
     assert "| dev | 4 | accuracy_matched |" in Path(cell["folder"], "README.md").read_text()
     scored = run("eval", cell["folder"], "--data", published, "--max-examples", 4)
     assert "accuracy_mismatched, 4 examples" in scored.stdout
