@@ -79,6 +79,22 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8-sig"))
 
 
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read the JSON object that describes a folder of gptcli's. A ValueError means that it is damaged."""
+    values = read_json(path)
+    if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
+        raise ValueError("it has no format version")
+    if version > newest_version:
+        raise UsageError(f"{path.parent} has format version {version}, which needs a newer gptcli.")
+    return values
+
+
+def with_checksum(values: dict[str, Any], data: Path | None = None) -> dict[str, Any]:
+    """Set the checksum of the other values and of any `data` file. Values that are intact come back unchanged."""
+    content = {key: value for key, value in values.items() if key != "checksum"}
+    return content | {"checksum": fingerprint([content, file_fingerprint(data)] if data else content)}
+
+
 def fingerprint(value: Any) -> str:
     """Return a short hash of anything that JSON can hold."""
     return bytes_fingerprint(json.dumps(value, sort_keys=True).encode())

@@ -15,7 +15,7 @@ from gptcli.data.corpus.sources import Corpus
 from gptcli.data.tokenizer import Tokenizer, well_formed
 from gptcli.errors import RunError, UsageError
 from gptcli.system import progress
-from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, read_json, replacing, write_json
+from gptcli.system.files import cache_folder, fingerprint, read_json, replacing, with_checksum, write_json
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +79,9 @@ def _building(path: Path) -> Iterator[None]:
 
 
 def _open(path: Path, dtype: np.dtype) -> Tokens | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    with suppress(OSError, ValueError, AttributeError):
         facts = read_json(path.with_suffix(".json"))  # written last, so it vouches for the tokens
-        if facts.pop("checksum") == fingerprint([facts, file_fingerprint(path)]):
+        if facts == with_checksum(facts, path):
             return Tokens(np.memmap(path, dtype, "r"), facts["text_bytes"], facts["unigram_loss"])
     return None
 
@@ -112,7 +112,7 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) ->
             raise _empty(corpus)
     shares = counts[counts > 0] / counts.sum()
     facts = {"tokens": int(counts.sum()), "text_bytes": text_bytes, "unigram_loss": float(-shares @ np.log(shares))}
-    write_json(path.with_suffix(".json"), facts | {"checksum": fingerprint([facts, file_fingerprint(path)])})
+    write_json(path.with_suffix(".json"), with_checksum(facts, path))
 
 
 def _batches(corpus: Corpus) -> Iterator[list[str | None]]:
