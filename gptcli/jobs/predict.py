@@ -15,12 +15,14 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.rows import read_examples, spell_label
 from gptcli.errors import UsageError
 from gptcli.jobs.arguments import validate_keywords
-from gptcli.jobs.label_words import label_predictor
+from gptcli.jobs.finetune_prompt import default_prompt, label_in_words, prompt_pieces, useful_layers, vectors_of
 from gptcli.jobs.outputs import check_may_write, holds_predictions
 from gptcli.jobs.rows_to_predict import open_rows
+from gptcli.model.head_start import likeness_to_names
+from gptcli.model.weights.transfer import start_task_model, with_first_layers
 from gptcli.records import as_list
 from gptcli.results import PredictResult
-from gptcli.runs.models import find_model
+from gptcli.runs.models import StoredModel, find_model
 from gptcli.scoring.confidence import NO_ANSWER, apply_threshold, check_threshold, threshold_in_words
 from gptcli.scoring.predictions import Answer, Predictor
 from gptcli.system import progress
@@ -31,6 +33,7 @@ from gptcli.tables.writer import in_batches
 log = logging.getLogger(__name__)
 
 Labels = str | Sequence[str]  # a str has commas between the names
+_MOST_TOKENS_WITH_LABELS = 512
 
 
 class LoadedModel:
@@ -57,7 +60,7 @@ class LoadedModel:
     def _predictor(self) -> Predictor:
         if self._is_fine_tuned:
             return self._stored.predictor(self._hardware)
-        return label_predictor(self._stored, self._task.labels, self._hardware)
+        return _predictor_of_labels(self._stored, self._task.labels, self._hardware)
 
     def predict(
         self,
@@ -173,6 +176,21 @@ def _task_of_labels(labels: Labels) -> Task:
         raise UsageError("--labels takes two or more different names, joined by commas: billing,delivery,login.")
     layout = Layout(format="classification", text_columns=["text"], label_column="label", labels=names)
     return Task(name="labels", format="classification", labels=names, layout=layout)
+
+
+def _predictor_of_labels(stored: StoredModel, labels: list[str], hardware: Hardware) -> Predictor:
+    """Each name is read as a text would be, and a text gets the name that it is most like. No row affects another."""
+    max_length = min(stored.config.n_positions, _MOST_TOKENS_WITH_LABELS)
+    pieces = prompt_pieces(default_prompt("classification", stored.config, max_length), "classification")
+    tokenizer = stored.tokenizer.with_prompt(*pieces)
+    layers = with_first_layers(stored.config, useful_layers("classification", stored.config))
+    config = stored.config_with(task_format="classification", id2label=dict(enumerate(labels)), **layers)
+    model = start_task_model(config, stored.weights(), range(tokenizer.size, tokenizer.size), None, stored.name)
+    predictor = Predictor(hardware.place(model), tokenizer, max_length, hardware)
+
+    names = vectors_of(list(map(label_in_words, labels)), predictor).to(hardware.device)
+    model.head = lambda vectors, is_present: likeness_to_names(vectors[:, 0], names)  # type: ignore[method-assign]
+    return predictor
 
 
 def _survey(table: Table, layout: Layout) -> tuple[int, list[str]]:

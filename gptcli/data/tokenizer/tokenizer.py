@@ -10,13 +10,14 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from gptcli.data.tokenizer.paper_rules import build_paper_tokenizer
-from gptcli.data.tokenizer.trimming import with_trimming
-from gptcli.data.tokenizer.wrapping import Wrapping, read_template, write_template
+from gptcli.data.tokenizer.wrapping import Wrapping, read_template, with_trimming, write_template
 from gptcli.errors import UsageError
 from gptcli.system.files import TOKENIZER_FILES, fingerprint, refuse_lfs_pointer, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
-START, DELIMITER, EXTRACT = TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
+DELIMITER = "<|delimiter|>"
+TASK_TOKENS = ("<|start|>", DELIMITER, "<|extract|>")
+_VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "tokenizer.model", "vocab.txt")
 
 # Shows the rules for case, accents, spaces, digits and punctuation at work.
 _PROBE = "The CAFÉ's owner didn't pay  $1,250.50 — “why…?” \n\n\tE.g. well-known 東京 x_y@z.com "
@@ -65,9 +66,7 @@ class Tokenizer:
 
         import gptcli.model  # noqa: F401 (lets AutoTokenizer read a run folder's config)
 
-        if not any(
-            (folder / file).exists() for file in ("tokenizer.json", "merges.txt", "tokenizer.model", "vocab.txt")
-        ):
+        if not any((folder / file).exists() for file in _VOCABULARY_FILES):
             raise UsageError(f"{name} has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
         for file in TOKENIZER_FILES:
             refuse_lfs_pointer(folder / file)
