@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gptcli.data.own.columns import TEXT_WORDS
-from gptcli.data.own.new_files import open_for
+from gptcli.data.own.new_files import open_for, text_columns_of
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.recipe import Task
 from gptcli.errors import UsageError
@@ -58,10 +58,6 @@ def _is_file_name(source: str) -> bool:
     return False
 
 
-def _text_columns(task: Task) -> list[str]:
-    return task.layout.text_columns if task.layout else task.sources[0].columns.text_names
-
-
 def _open_texts(task: Task, texts: list[str]) -> tuple[Table, FileFlags]:
     """For a model that reads pairs, every two texts are a row."""
     if task.format == "multiple-choice":
@@ -106,7 +102,7 @@ def _holds_plain_lines(task: Task, path: Path, flags: FileFlags) -> bool:
         if _START_OF_JSON_OR_PARQUET.match(start):
             return False
         rows = [{fold(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)} for line in start.split("\n")[:10]]
-        own_names = {fold(name) for name in _text_columns(task) if not name.isdecimal()}
+        own_names = {fold(name) for name in text_columns_of(task) if not name.isdecimal()}
         is_below_a_title = any(len(row) > 1 and row & own_names for row in rows)
         return flags.no_header or not (rows[0] & (own_names | TEXT_WORDS) or is_below_a_title)
     return False

@@ -19,7 +19,6 @@ from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights import stock
 from gptcli.model.weights.lora import merge_lora
-from gptcli.model.weights.stock import read_decoder
 from gptcli.model.weights.transfer import assemble
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
 from gptcli.runs.configs import read_config
@@ -148,19 +147,8 @@ class StoredModel:
     def weights(self) -> dict[str, Tensor]:
         if self.is_stock and self.config.stock:
             with without_progress_bars():
-                return read_decoder(self.folder, self.config, self.name)
-        weights = load(self.unfinished.weights) if self.unfinished else {}
-        for path in [] if self.unfinished else self.weight_files():
-            try:
-                weights |= (
-                    torch.load(path, "cpu", weights_only=True)
-                    if path.suffix == ".bin"
-                    else load_file(path, backend="pread")
-                )
-            except Exception as error:
-                raise UsageError(
-                    f"{path} is damaged, or holds more than plain tensors. Restore or download it again."
-                ) from error
+                return stock.read_decoder(self.folder, self.config, self.name)
+        weights = load(self.unfinished.weights) if self.unfinished else _read_weights(self.weight_files())
         if self.config.lora_rank:
             return self._merged_with_base(weights)
         return stock.weights_from_stock(weights, self.name, self.config.tie_embeddings) if self.is_stock else weights
@@ -198,6 +186,20 @@ class StoredModel:
     @property
     def long_text(self) -> LongText:
         return (self.run.settings if self.run else {}).get("long_text", "head")
+
+
+def _read_weights(files: list[Path]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for path in files:
+        try:
+            if path.suffix == ".bin":
+                weights |= torch.load(path, "cpu", weights_only=True)
+            else:
+                weights |= load_file(path, backend="pread")
+        except Exception as error:
+            cause = "is damaged, or holds more than plain tensors"
+            raise UsageError(f"{path} {cause}. Restore or download it again.") from error
+    return weights
 
 
 def find_model(name: str | Path, to_train_on: torch.device | None = None, commit: str | None = None) -> StoredModel:

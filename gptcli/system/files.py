@@ -118,10 +118,6 @@ def cache_folder(kind: str) -> Path:
     return folder
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
-
-
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that should hold a folder's weights. A shard that the index names may be missing."""
     for name in WEIGHT_FILES:

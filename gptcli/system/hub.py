@@ -7,18 +7,19 @@ import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from gptcli.errors import UsageError
-from gptcli.system.files import TOKENIZER_FILES, WEIGHT_FILES, has_tokenizer, weight_files
+from gptcli.system.files import TOKENIZER_FILES, WEIGHT_FILES, weight_files
 
 log = logging.getLogger(__name__)
 Dataset = Any  # datasets.Dataset, which takes a second to import
 PROBE_SECONDS = 4
 OUTPUT_LAYER_FILE = "output_layer.safetensors"  # of an exported classifier, whose stock class has no place for it
+_MARKS_OF_A_TOKENIZER = ("tokenizer.json", "merges.txt")
 _LOG_IN = "log in with `hf auth login`"
 
 
@@ -88,19 +89,23 @@ def why_unreachable() -> str | None:
     return "the Hub cannot be reached"
 
 
+def _require_hub() -> None:
+    if reason := why_unreachable():
+        raise HubError(reason)
+
+
 def download_model(name: str, *, weights: bool = True) -> Path:
     """Return the folder of a Hub model, which is named for its commit. A cached copy needs no network call.
 
     Files are asked for by name, because a mirror or a proxy may serve them and have no listing.
     """
-    for file in ("tokenizer.json", "merges.txt"):
+    for file in _MARKS_OF_A_TOKENIZER:
         if (cached := _cached(name, file)) and (not weights or _has_all_weights(cached.parent)):
             return cached.parent
-    if reason := why_unreachable():
-        raise HubError(reason)
+    _require_hub()
     files = ("config.json", "chat_template.jinja", *TOKENIZER_FILES)
     found = [path for file in files if (path := _download(name, file))]
-    if not found or not has_tokenizer(found[-1].parent):
+    if not any(path.name in _MARKS_OF_A_TOKENIZER for path in found):
         raise HubError("it has no tokenizer.json, and no merges.txt")
     folder = found[-1].parent
     if weights:
@@ -143,20 +148,19 @@ def download_config(name: str) -> Path:
     """Fetch config.json alone, so that a model of the wrong kind is refused before its weights are downloaded."""
     if cached := _cached(name, "config.json"):
         return cached
-    if reason := why_unreachable():
-        raise HubError(reason)
+    _require_hub()
     if (path := _download(name, "config.json")) is None:
         raise HubError("the Hub has no config.json under that name")
     return path
 
 
 def load_dataset(name: str, config: str | None, split: str) -> Dataset:
-    """Return one split of a Hub data set, from the cache if the Hub is out of reach."""
+    """Return one split of a Hub data set, from the cache if the Hub does not answer."""
     import datasets
 
     reason = None if Path(name).is_dir() else why_unreachable()
     try:
-        with _offline() if reason else ExitStack():
+        with _offline() if reason else nullcontext():
             return datasets.load_dataset(name, config, split=split)
     except Exception as error:
         raise HubError(reason or _explain(error)) from error
@@ -166,8 +170,8 @@ def stream_dataset(name: str, config: str | None, split: str) -> Iterator[dict[s
     """Yield the rows of a Hub data set, downloading only as far as they are read."""
     import datasets
 
-    if not Path(name).is_dir() and (reason := why_unreachable()):
-        raise HubError(reason)
+    if not Path(name).is_dir():
+        _require_hub()
     try:
         yield from datasets.load_dataset(name, config, split=split, streaming=True)
     except Exception as error:
@@ -178,8 +182,7 @@ def upload_model(folder: Path, files: Sequence[str], name: str, *, private: bool
     """Upload the named files in one commit, and return the model's address."""
     from huggingface_hub import HfApi
 
-    if reason := why_unreachable():
-        raise HubError(reason)
+    _require_hub()
     api = HfApi()
     try:
         repository = api.create_repo(name, private=private, exist_ok=True)

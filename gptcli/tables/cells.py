@@ -12,7 +12,8 @@ from typing import Any
 
 MAX_FIELD_CHARACTERS = 10_000_000
 TOO_LONG = f"is longer than the limit of {MAX_FIELD_CHARACTERS:,} characters"
-BEFORE_FORMULA = re.compile(r"^'(?=[\t\r]|\s*[=+\-@＝＋－＠])")  # the apostrophe that makes it text
+FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+BEFORE_FORMULA = re.compile(f"^'(?={FORMULA_START.pattern})")  # the apostrophe that makes it text
 
 # Full-width ASCII, the minus sign, and marks of no width.
 _PLAIN_FORMS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-"), 0xFEFF: None, 0x200B: None}

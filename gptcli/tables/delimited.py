@@ -46,7 +46,6 @@ def open_delimited(
         separators = list("\t,;|")
     else:
         separators = list(_SEPARATORS)
-    notes: list[str] = []
 
     def split(separator: str, width: int | None) -> Iterator[RawRow]:
         rows = split_lines(separator, width)
@@ -57,7 +56,7 @@ def open_delimited(
         if separator == " ":  # a label, and then the text with all its spaces
             return (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
         if separator not in (",", ";", "|"):
-            return split_tsv(path, lines, separator, width, quotes_are_text, notes)
+            return split_tsv(lines, separator, width, quotes_are_text, lambda text: table.note(f"{path}, {text}"))
         spaces_before_quotes = re.search(re.escape(separator) + r' +"(?!")', start)
         return _split_csv(lines, separator, bool(spaces_before_quotes))
 
@@ -71,9 +70,7 @@ def open_delimited(
         raise UsageError(f"{path}, line {broken.line}: {broken.fault}")
     header = _numbered_columns(sample) if reading.no_header else header
     width = len(header) if header else sample[find_header(sample, expect)].extent if sample else 0
-    table = table_of_rows(path, lambda: split(separator, width), sample, header, expect, separator)
-    notes[:] = table.notes
-    table.notes = notes
+    table: Table = table_of_rows(path, lambda: split(separator, width), sample, header, expect, separator)
     table.decimal_comma_likely = separator == ";"
     table.separator_doubt = _separator_doubt(start, separator, may_be_spaces=suffix not in TABLE_SUFFIXES)
     return table

@@ -142,7 +142,7 @@ def _name_columns(header: RawRow, below: list[RawRow]) -> dict[int, str]:
 
 
 def _width_fault(cells: Sequence[object], names: dict[int, str], separator: str | None) -> str | None:
-    """Say why a row would lose a cell, or seems to lack one."""
+    """Say why a row would lose a cell, or seems to miss one."""
     filled = [position for position, cell in enumerate(cells) if not is_blank(cell)]
     if extra := [position for position in filled if position not in names]:
         way_out = "Name that column in the header."

@@ -12,7 +12,14 @@ from gptcli.tables.delimited import open_delimited
 from gptcli.tables.json_objects import open_json
 from gptcli.tables.labelled_texts import label_pattern, open_class_folders, open_labelled_lines
 from gptcli.tables.table import Table
-from gptcli.tables.text import HOW_TO_NAME_AN_ENCODING, TABLE_SUFFIXES, content_suffix, guessed_code_page, open_text
+from gptcli.tables.text import (
+    HOW_TO_NAME_AN_ENCODING,
+    TABLE_SUFFIXES,
+    content_suffix,
+    guessed_code_page,
+    open_binary,
+    open_text,
+)
 from gptcli.tables.typed import open_in_memory, open_parquet, open_xlsx
 
 Rows = str | Path | Iterable[Any]  # a file, a folder of classes, a list, a DataFrame or a Dataset
@@ -45,7 +52,10 @@ def _open_file(
 ) -> Table:
     if path.is_dir():
         return open_class_folders(path, reading)
-    signature = _read_signature(path)
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file. Name a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file.")
+    with open_binary(path) as file:
+        signature = file.read(4)
     if signature == b"PAR1":
         return open_parquet(path)
     if signature == b"PK\x03\x04":
@@ -66,13 +76,3 @@ def _open_file(
     if not reading.encoding and (code_page := guessed_code_page(path)):
         table.note(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
     return table
-
-
-def _read_signature(path: Path) -> bytes:
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a regular file. Name a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file.")
-    try:
-        with path.open("rb") as file:
-            return file.read(4)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

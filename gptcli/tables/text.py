@@ -64,7 +64,7 @@ def _judge_encoding(path: Path) -> str | None:
 
 def _sample(path: Path) -> bytes:
     sample = b""
-    with _open_bytes(path) as file:
+    with _open_unpacked(path) as file:
         if b"\0" in (block := file.read(_SAMPLE_BYTES)):  # UTF-16 and binary files have no lines of bytes
             return block
         while block and len(sample) < _SAMPLE_BYTES:
@@ -82,7 +82,7 @@ def open_text(path: Path, encoding: str | None = None, *, newline: str | None = 
     if name is None:
         raise UsageError(f"{path} is a binary file, not text. Save it as UTF-8 text, or name its --encoding.")
     try:
-        with _open_bytes(path) as file:
+        with _open_unpacked(path) as file:
             yield io.TextIOWrapper(file, "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name, newline=newline)
     except UnicodeError as error:
         place = f"{path}, line {_first_undecodable_line(path, name)}"
@@ -91,23 +91,25 @@ def open_text(path: Path, encoding: str | None = None, *, newline: str | None = 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:
     number = 1
-    with _open_bytes(path) as file, suppress(UnicodeError):
+    with _open_unpacked(path) as file, suppress(UnicodeError):
         for text in codecs.iterdecode(file, encoding):
             number += text.count("\n")
     return number
 
 
-@contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
-    refuse_lfs_pointer(path)
+def open_binary(path: Path) -> io.BufferedReader:
     try:
-        file = path.open("rb")
+        return path.open("rb")
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    with file:
-        packing = next(
-            (name for name, (mark, _) in _PACKINGS.items() if re.match(mark, file.peek(10), re.DOTALL)), None
-        )
+
+
+@contextmanager
+def _open_unpacked(path: Path) -> Iterator[Any]:
+    refuse_lfs_pointer(path)
+    with open_binary(path) as file:
+        start = file.peek(10)
+        packing = next((name for name, (mark, _) in _PACKINGS.items() if re.match(mark, start, re.DOTALL)), None)
         try:
             yield _PACKINGS[packing][1](file) if packing else file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:

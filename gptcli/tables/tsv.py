@@ -7,7 +7,6 @@ look like one field over many lines, so a line that is a whole row is never join
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 from gptcli.tables.header import RawRow
@@ -17,7 +16,7 @@ _WHOLLY_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 def split_tsv(
-    path: Path, lines: Iterator[str], separator: str, width: int | None, quotes_are_text: bool, notes: list[str]
+    lines: Iterator[str], separator: str, width: int | None, quotes_are_text: bool, note: Callable[[str], None]
 ) -> Iterator[RawRow]:
     """Yield the rows. `width` is the header's number of fields, or None while the header is being looked for."""
     ahead: deque[str] = deque()
@@ -42,8 +41,7 @@ def split_tsv(
                 is_valid = False
                 if width and not is_noted:
                     is_noted = True
-                    note = f"{path}, line {number}: a quote mark that closes only in a later row was kept as text."
-                    notes.extend({note}.difference(notes))
+                    note(f"line {number}: a quote mark that closes only in a later row was kept as text.")
             else:
                 is_valid = width is None or (len(quoted) >= full and not any(quoted[full:]))
             cells, extra_lines = (quoted, extra_lines) if is_valid else (list(map(_unquote, cells)), 0)

@@ -13,14 +13,13 @@ from typing import Any, TextIO, TypeVar
 
 from gptcli.errors import UsageError
 from gptcli.system.files import replacing
-from gptcli.tables.cells import cell_text, number_readings
+from gptcli.tables.cells import FORMULA_START, cell_text, number_readings
 from gptcli.tables.tsv import are_whole_rows
 
 T = TypeVar("T")
 WriteRow = Callable[[Sequence[object]], None]
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None, ".parquet": None}
-_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _CHARS_IN_A_BATCH, _ROWS_IN_A_PARQUET_GROUP = 1_000_000, 10_000
 
 
@@ -41,7 +40,7 @@ def write_table(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
     check_can_write(path)
     if len(set(columns)) < len(columns):
         raise UsageError(f"{path} would have two columns of one name, among: {', '.join(columns)}. Rename one.")
-    separator = _SEPARATORS[path.suffix.lower()]
+    separator = _SEPARATORS.get(path.suffix.lower())
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         if path.suffix.lower() == ".parquet":
@@ -151,4 +150,4 @@ def _refuse_if_ambiguous(path: Path, lines: list[str], width: int) -> None:
 
 def _make_inert(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula. Numbers stay as they are."""
-    return f"'{text}" if _FORMULA_START.match(text) and not number_readings(text) else text
+    return f"'{text}" if FORMULA_START.match(text) and not number_readings(text) else text

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gptcli.data.own.columns import LABEL_WORDS, SCORE_WORDS, TEXT_WORDS, Profile, plain_name, words
+from gptcli.data.own.columns import LABEL_WORDS, SCORE_WORDS, TEXT_WORDS, Profile, spaced_name, words
 from gptcli.data.tasks.examples import Format, text_counts
 from gptcli.data.tasks.labels import LABEL_SHAPES, as_bit
 from gptcli.errors import UsageError
@@ -41,7 +41,7 @@ def find_choice_columns(names: Sequence[str]) -> list[str]:
     """Return the columns named as a run of answers (option_a, option_b; A, B, C) or as a list of them, if any."""
     runs: dict[str | None, dict[int, str]] = defaultdict(dict)
     for name in names:
-        if match := _CHOICE_NAME.fullmatch(plain_name(name)):
+        if match := _CHOICE_NAME.fullmatch(spaced_name(name)):
             place = match[2] or match[3]
             runs[match[1]][int(place) if place.isdecimal() else ord(place) - ord("a")] = name
     found = []
@@ -50,7 +50,7 @@ def find_choice_columns(names: Sequence[str]) -> list[str]:
         length = next(length for length in range(len(run) + 1) if first + length not in run)
         if first <= 1 and length > 1:
             found.append([run[first + step] for step in range(length)])
-    found = found or [[name] for name in names if plain_name(name.rpartition(".")[2]) in _CHOICE_LIST_NAMES]
+    found = found or [[name] for name in names if spaced_name(name.rpartition(".")[2]) in _CHOICE_LIST_NAMES]
     return found[0] if len(found) == 1 else []
 
 
@@ -73,7 +73,7 @@ def refuse_nested(table: Table, profiles: list[Profile], labels: list[str], choi
 
 
 def _is_label_name(name: str) -> bool:
-    return plain_name(name) in ("label", "labels", "tags", "cats")
+    return spaced_name(name) in ("label", "labels", "tags", "cats")
 
 
 def choose_label_set_columns(free: list[Profile]) -> list[str]:
@@ -87,7 +87,7 @@ def choose_label_columns(table: Table, free: list[Profile], texts: list[str], ch
     """Pick the label, or its one-hot columns, among those without a role. `texts` are those named by flags."""
     has_texts, has_choices = bool(texts), bool(choices)
     for usual in _LABEL_NAMES:
-        named = [column for column in free if plain_name(column.name) in usual]
+        named = [column for column in free if spaced_name(column.name) in usual]
         if len(named) == 1:
             return [named[0].name]
     if len(free) + has_texts < 2:
@@ -172,8 +172,8 @@ def choose_text_columns(table: Table, free: list[Profile], format: Format | None
 
 
 def _find_pair(names: Sequence[str]) -> list[str]:
-    by_plain = {plain_name(name): name for name in names}
-    return next(([by_plain[name] for name in pair] for pair in _PAIRS if by_plain.keys() >= set(pair)), [])
+    by_words = {spaced_name(name): name for name in names}
+    return next(([by_words[name] for name in pair] for pair in _PAIRS if by_words.keys() >= set(pair)), [])
 
 
 def format_of_pair(names: Sequence[str]) -> Format | None:
@@ -181,7 +181,7 @@ def format_of_pair(names: Sequence[str]) -> Format | None:
     bodies = [name for name in names if _TITLE_WORDS.isdisjoint(words(name))]
     if len(bodies) == 1 and _BODY_WORDS.intersection(words(bodies[0])):
         return "classification"
-    return next((format for pair, format in _PAIRS.items() if set(pair) == set(map(plain_name, names))), None)
+    return next((format for pair, format in _PAIRS.items() if set(pair) == set(map(spaced_name, names))), None)
 
 
 def with_nested_answers(table: Table) -> Table:

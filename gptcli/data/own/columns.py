@@ -41,7 +41,7 @@ def _is_text_name(name: str) -> bool:
     return len(parts) == 2 and (parts[1] == "text" or _TEXT_HEADERS.issuperset(parts))
 
 
-def plain_name(name: str) -> str:
+def spaced_name(name: str) -> str:
     return " ".join(words(name))
 
 
@@ -69,7 +69,7 @@ class Profile:
         are_whole, repeats = all(map(str.isdecimal, texts)), self.distinct < len(texts)
         is_counter = are_whole and len(texts) > 3 and all(int(high) - int(low) == 1 for low, high in pairwise(texts))
         is_unnamed_index = name == "column 1" and are_whole and not repeats
-        has_id_name = bool(_ID_NAME.fullmatch(plain_name(name))) and self.mean_words < 2
+        has_id_name = bool(_ID_NAME.fullmatch(spaced_name(name))) and self.mean_words < 2
         # A category_id can be the label, and so can any column of a pair whose values repeat.
         is_half_of_pair = len(table.columns) == 2 and (repeats or not has_id_name)
         may_be_label = self.is_named(LABEL_WORDS | SCORE_WORDS) or is_half_of_pair

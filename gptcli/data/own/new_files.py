@@ -19,10 +19,13 @@ from gptcli.tables.text import guessed_code_page
 log = logging.getLogger(__name__)
 
 
+def text_columns_of(task: Task) -> list[str]:
+    return task.layout.text_columns if task.layout else task.sources[0].columns.text_names
+
+
 def open_for(task: Task, source: Rows, flags: FileFlags) -> Table:
     """Open a file at the sheet and header row with the model's columns or, failing that, as its training file was."""
-    known = task.layout.text_columns if task.layout else task.sources[0].columns.text_names
-    given, expect = flags.reading, flags.text_columns or known
+    given, expect = flags.reading, flags.text_columns or text_columns_of(task)
     trained = task.layout.reading if task.layout else Reading()
     if not (isinstance(source, str | Path) and Path(source).is_file()):
         return open_table(source, given)

@@ -41,6 +41,7 @@ def find_home(source: FileSource, root: Path, *, may_be_root: bool = True) -> Pa
 
 def _search(source: FileSource, root: Path) -> tuple[Path | None, list[Path]]:
     """Return the nearest folder with the task's name and files, and the task's archives that were met on the way."""
+    archive_names = [f"{name.lower()}*" for name in source.archives]
     archives = [root] if root.is_file() else []
     level = [] if archives else [root]
     for _ in range(_DEEPEST):
@@ -52,9 +53,7 @@ def _search(source: FileSource, root: Path) -> tuple[Path | None, list[Path]]:
             for entry in _entries(folder):
                 if entry.is_dir():
                     below.append(Path(entry))
-                elif _is_archive(entry.name) and any(
-                    fnmatch(entry.name.lower(), f"{n}*".lower()) for n in source.archives
-                ):
+                elif _is_archive(entry.name) and any(fnmatch(entry.name.lower(), name) for name in archive_names):
                     archives.append(Path(entry))
         level = below
     return None, archives

@@ -1,4 +1,4 @@
-"""The paper's Figure 1: how the texts of each kind of task become sequences, and how they are cut to fit."""
+"""The paper's Figure 1: how the texts of each kind of task become sequences, and how long ones are cut."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -48,7 +48,7 @@ def shorten(tokens: Tokens, length: int, keep: LongText) -> Tokens:
 
 
 def cut_pair(first: int, second: int, room: int) -> tuple[int, int]:
-    """Cut the longer of two lengths until both fit, with ties going as in the `longest_first` of Transformers."""
+    """Cut the longer of two lengths until both have room. Ties go as in the `longest_first` of Transformers."""
     if first > second:
         return cut_pair(second, first, room)[::-1]
     first = min(first, room // 2) if first + second > room else first

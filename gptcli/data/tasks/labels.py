@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from gptcli.data.tasks.examples import Layout
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
-from gptcli.tables.cells import BEFORE_FORMULA, excerpt, is_bracketed, number_readings, parse_cell
+from gptcli.tables.cells import FORMULA_START, excerpt, is_bracketed, number_readings, parse_cell
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ JOINER = re.compile(r"[,;|\n]")
 _FRACTION = re.compile(r"-?0?\.\d*[1-9]\d*")
 _RANGE = re.compile(r"[\[(](-?\d+\.?\d*), ?(-?\d+\.?\d*)[\])]")
 _ZERO_DECIMALS = re.compile(r"(?<=\d)(\.0*)?([eE][+-]?0+)?$")  # NumPy writes 1. and 1.000e+00
-BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
+_BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]00?)?")
 
 
@@ -47,7 +47,7 @@ def read_label(table: Table, row: Row, column: str) -> str:
 def label_positions(names: Sequence[str]) -> dict[str, int]:
     """Return each label's position by its key. In a spreadsheet's CSV file, +ve may have become '+ve."""
     keys = list(map(label_key, names))
-    with_apostrophe = {f"'{key}": position for position, key in enumerate(keys) if BEFORE_FORMULA.match(f"'{key}")}
+    with_apostrophe = {f"'{key}": position for position, key in enumerate(keys) if FORMULA_START.match(key)}
     return with_apostrophe | {key: position for position, key in enumerate(keys)}
 
 
@@ -126,7 +126,7 @@ def first_of(names: Sequence[str], count: int) -> str:
 
 
 def as_bit(item: str) -> int | None:
-    return BITS.get(label_key(_ZERO_DECIMALS.sub("", item)))
+    return _BITS.get(label_key(_ZERO_DECIMALS.sub("", item)))
 
 
 def count_labels(table: Table, column: str) -> dict[str, int]:

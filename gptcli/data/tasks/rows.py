@@ -108,12 +108,10 @@ def _label_reader(
             position = find_answer(label, choices, style)
         else:
             position = positions.get(label_key(label), positions.get(number))
-        if (
-            position is None and label == "[]" and layout.labels and not source
-        ):  # how labelling tools write a row that nobody has done
-            table.skipped[row.line, row.item] = (
-                f"{table.where(row)}: it has no label. If none applies, add --multi-label."
-            )
+        # An empty list is how labelling tools write a row that nobody has done.
+        if position is None and label == "[]" and layout.labels and not source:
+            reason = "it has no label. If none applies, add --multi-label."
+            table.skipped[row.line, row.item] = f"{table.where(row)}: {reason}"
             return None
         if position is None and layout.labels and is_bracketed(label):
             return _only_class(table, row, read_set(row))

@@ -108,9 +108,8 @@ class TaskData:
             self.examples[name] = _read_test_labels(self.task, self.test_labels)
         elif self.task.dev_share and name in ("train", "dev"):
             examples = self._read(source, "train")
-            self.examples["dev"], self.examples["train"] = take_sample(
-                examples, round(self.task.dev_share * len(examples))
-            )
+            dev_size = round(self.task.dev_share * len(examples))
+            self.examples["dev"], self.examples["train"] = take_sample(examples, dev_size)
         else:
             self.examples[name] = self._read(source, name)
         if not self.examples[name]:
