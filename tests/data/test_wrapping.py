@@ -6,6 +6,7 @@ import pytest
 import transformers as hf
 
 from gptcli.data.tokenizer import Tokenizer, Wrapping
+from gptcli.data.tokenizer.paper_rules import build_paper_tokenizer
 from tests.stock_models import save_tokenizer
 
 A, B = "the cat is kind.", "the mill was grim."
@@ -57,3 +58,9 @@ def test_a_start_token_is_no_part_of_the_fingerprint():
     tokenizer = loaded(adds_start=True)
     without = tokenizer.without_start_of_text()
     assert without.start_of_text_id is None and without.fingerprint == tokenizer.fingerprint
+
+
+def test_a_prompt_ends_in_a_token_even_where_a_line_end_gives_none():
+    papers = Tokenizer(build_paper_tokenizer({"<unk>": 0, "is</w>": 1, ".</w>": 2}, []).to_str(), None)
+    assert papers.encode(["\n"]) == [[]]
+    assert papers.with_prompt("", "", "\n").wrapping.closing == (2,)

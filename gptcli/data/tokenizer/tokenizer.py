@@ -131,6 +131,7 @@ class Tokenizer:
     def with_prompt(self, before: str, between: str, after: str) -> Self:
         """Wrap texts in words, each piece tokenised on its own. The vocabulary stays as it is."""
         opening, middle, closing = map(tuple, self.encode([before, between, after]))
+        closing = closing or tuple(self.encode(["."])[0])  # the head reads it, and some tokenizers drop white space
         return self._wrapping_with(self._copy_of_backend(), Wrapping(self.text_opening + opening, middle, closing))
 
     def without_start_of_text(self) -> Self:
