@@ -21,7 +21,7 @@ from gptcli.errors import UsageError
 from gptcli.jobs.advice import advise_on_classes, advise_on_inputs
 from gptcli.jobs.arguments import folders_beside
 from gptcli.jobs.dry_run import preview
-from gptcli.jobs.finetune_plan import FinetunePlan, finetuning_settings, plan_finetuning, split_to_score, splits_for  # noqa: F401
+from gptcli.jobs.finetune_plan import FinetunePlan, plan_finetuning, splits_for
 from gptcli.jobs.finetune_prompt import fit_head
 from gptcli.jobs.finetune_start import starting_model, tokenizer_of
 from gptcli.metrics import METRICS
@@ -35,15 +35,7 @@ from gptcli.scoring.confidence import draw_precision_recall, is_yes_or_no, with_
 from gptcli.scoring.predictions import Predictions, Predictor, read_answers, write_predictions
 from gptcli.scoring.scores import metrics_of, score_predictions
 from gptcli.scoring.vectors import TrainingTexts
-from gptcli.settings import (
-    GPT2_MODEL,
-    PROMPT_MODEL,
-    FinetuneSettings,
-    Method,
-    Reading,
-    default_model,
-    resolve,
-)
+from gptcli.settings import GPT2_MODEL, PROMPT_MODEL, FinetuneSettings, Method, Reading, default_model, resolve
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
 from gptcli.tables import Rows

@@ -12,13 +12,7 @@ from gptcli.jobs.finetune_prompt import prompt_pieces, prompt_settings
 from gptcli.model import GptcliConfig
 from gptcli.runs.models import StoredModel
 from gptcli.runs.record import Identity
-from gptcli.settings import (
-    LORA_FINETUNE_LR,
-    Execution,
-    FinetuneSettings,
-    merge_layers,
-    resolve,
-)
+from gptcli.settings import LORA_FINETUNE_LR, Execution, FinetuneSettings, merge_layers, resolve
 from gptcli.system.files import fingerprint
 from gptcli.system.hardware import Hardware
 from gptcli.training.run import Plan

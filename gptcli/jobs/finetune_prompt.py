@@ -41,6 +41,8 @@ def prompt_settings(task: Task, config: GptcliConfig, asked: Mapping[str, Any]) 
     """Return the method's defaults for this model, given the settings that were `asked` for."""
     settings: dict[str, Any] = {"batch_size": 16, "warmup": 0.1, "lm_coef": 0.0, "head_dropout": 0.0}
     settings["prompt"] = default_prompt(task.format, config, int(asked.get("max_length") or config.n_positions))
+    if task.regression:  # a head that is trained with dropout is off by a constant without it
+        settings["dropout"] = 0.0
     if not _is_large(config):
         return settings | {"least_steps": 100}
     kept = useful_layers(task.format, config)

@@ -69,7 +69,8 @@ def test_scoring_splits_a_batch_that_runs_out_of_memory():
                 raise torch.OutOfMemoryError
             return numbers
 
-        return score_in_batches(torch.nn.Identity(), [3, 9, 1, 5, 7], work, Hardware("cpu"), None)
+        model = torch.nn.ModuleDict({"transformer": torch.nn.Identity()})
+        return score_in_batches(model, [3, 9, 1, 5, 7], work, Hardware("cpu", "fp32"), None)
 
     assert within(2) == [0, 1, 2, 3, 4]
     with pytest.raises(RunError, match="max_length"):
