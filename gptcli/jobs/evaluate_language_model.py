@@ -15,7 +15,7 @@ from gptcli.jobs.arguments import check_max_examples, folders_beside, validate_k
 from gptcli.records import as_list, builtin_recipes
 from gptcli.results import TextScore, ZeroShotResult
 from gptcli.runs.models import find_model
-from gptcli.scoring.likelihood import perplexity, text_loss
+from gptcli.scoring.likelihood import mean_loss, perplexity, window_losses
 from gptcli.scoring.zero_shot import ZeroShotScorer
 from gptcli.settings import Reading
 from gptcli.system.hardware import Hardware
@@ -58,9 +58,8 @@ def evaluate_text(
     texts, opening = tokens.cut_before(stored.tokenizer.start_of_text_id), stored.tokenizer.text_opening
     if len(tokens.ids) < 2:
         raise UsageError("The text has a single token, which leaves nothing to predict.")
-    loss, count = text_loss(
-        hardware.place(stored.language_model()), texts, context, stride, hardware, "Scoring", opening
-    )
+    language_model = hardware.place(stored.language_model())
+    loss, count = mean_loss(window_losses(language_model, texts, context, stride, hardware, "Scoring", opening))
     if not math.isfinite(loss):
         raise RunError("The model's loss is not finite. Try --precision fp32.")
     unscored = "" if opening else stored.tokenizer.decode(tokens.ids[:1].tolist())

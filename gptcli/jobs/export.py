@@ -1,28 +1,23 @@
 """Write a model as a stock Transformers folder, which loads without gptcli."""
 
 import logging
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from transformers import AutoTokenizer, TokenizersBackend
 
-from gptcli.errors import RunError, UsageError
+from gptcli.errors import UsageError
 from gptcli.jobs.export_check import Case, cases_of, check_export
-from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights import stock
 from gptcli.results import ExportResult
 from gptcli.runs.models import StoredModel, find_model, refuse_writing_over
 from gptcli.runs.saving import export_card, generation_config, save_tokenizer, special_token_ids, without_progress_bars
 from gptcli.system import hub
-from gptcli.system.files import read_json, write_json, write_text
+from gptcli.system.files import naming_failed_writes, read_json, scratch_folder, seal_files, write_json, write_text
+from gptcli.system.windows import rename
 
 log = logging.getLogger(__name__)
-_SCRATCH = ".partial-export"
 _TOKENIZER_MODULE = "tokenization_as_saved"
 _TOKENIZER_SOURCE = '''from transformers import TokenizersBackend
 
@@ -71,7 +66,7 @@ def export(
         check_export(folder, cases, with_head, stored.name)
         for name in _FILES:
             if (folder / name).exists():
-                (folder / name).replace(out / name)
+                rename(folder / name, out / name)
             else:
                 (out / name).unlink(missing_ok=True)  # an earlier export's
     try:
@@ -84,14 +79,11 @@ def export(
 @contextmanager
 def _scratch_in(out: Path) -> Iterator[Path]:
     """Yield a folder to write in. Whatever happens, it goes, and so do new folders around it that stayed empty."""
-    scratch = out / _SCRATCH
     new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
     try:
-        shutil.rmtree(scratch, ignore_errors=True)  # what a killed export left
-        scratch.mkdir(parents=True)
-        yield scratch
+        with scratch_folder(out / ".partial-export") as scratch:
+            yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
         for folder in new_folders:
             with suppress(OSError):
                 folder.rmdir()
@@ -102,49 +94,19 @@ def _write_files(stored: StoredModel, with_head: bool, folder: Path, name: str) 
     tokenizer = stored.tokenizer
     model = stored.task_model() if with_head else stored.language_model(**special_token_ids(tokenizer, for_task=False))
     config, cases = model.config, cases_of(stored, model, with_head)
-    with _writing(folder / "model.safetensors"):
-        architecture = _write_model(model, with_head, folder)
-    with _writing(folder / "generation_config.json"):
-        generation_config(config).save_pretrained(folder)
-    with _writing(folder / "tokenizer.json"):
+    with naming_failed_writes(folder.parent, "or use another --out", unnamed="model.safetensors"):
+        with without_progress_bars():
+            architecture = stock.write_model(model, with_head, folder)
+        write_text(folder / "generation_config.json", generation_config(config).to_json_string())
         if with_head:
-            save_tokenizer(
-                tokenizer, config, folder, stored.max_length, trims=True, keeps_tail=stored.long_text == "tail"
-            )
+            keeps_tail = stored.long_text == "tail"
+            save_tokenizer(tokenizer, config, folder, stored.max_length, trims=True, keeps_tail=keeps_tail)
             _keep_tokenizer_as_saved(folder)
         else:
             save_tokenizer(tokenizer, config, folder, config.n_positions)
-    with _writing(folder / "README.md"):
         write_text(folder / "README.md", export_card(config, stored.run, stored.name, name))
-    for weights in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", weights)  # safetensors writes for the owner alone
+        seal_files(folder)
     return architecture, cases
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    """Name the file in an error, as it would have been called outside the scratch folder."""
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        file = path.parent.with_name(Path(getattr(error, "filename", None) or path).name)
-        cause = getattr(error, "strerror", None) or error
-        raise RunError(f"Cannot write {file}: {cause}. Free some disk space, or use another --out.") from error
-
-
-def _write_model(model: Any, with_head: bool, folder: Path) -> str:
-    if isinstance(model.transformer, StockDecoder):
-        head = model.score.weight if with_head else None
-        with without_progress_bars():
-            return stock.write_decoder(model.transformer, model.config, head, folder)
-    weights = stock.weights_to_stock(model.state_dict(), model.config)
-    if with_head and "lm_head.weight" in weights:  # a classifier has no place for it, and fine-tuning again needs it
-        save_file({"lm_head.weight": weights.pop("lm_head.weight")}, folder / hub.OUTPUT_LAYER_FILE)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    stock_config = stock.config_to_stock(model.config)
-    with _writing(folder / "config.json"):
-        write_json(folder / "config.json", stock_config)
-    return stock_config["architectures"][0]
 
 
 def _keep_tokenizer_as_saved(folder: Path) -> None:
@@ -172,20 +134,12 @@ def _check_may_write(out: Path, overwrite: bool) -> None:
 
 
 def _check_has_stock_form(stored: StoredModel, with_head: bool) -> None:
-    config = stored.config
-    if config.backbone == "lstm":
+    if setting := stock.setting_without_stock_form(stored.config):
         raise UsageError(
-            f"{stored.name} is an LSTM, which has no stock equivalent. It loads after `import gptcli.model`."
+            f"{stored.name} has {setting}, which has no stock equivalent. It loads after `import gptcli.model`."
         )
-    if setting := stock.setting_without_stock_form(config, with_head):
-        way_out = "It loads after `import gptcli.model`."
-        if not stock.setting_without_stock_form(config, with_head=False):
-            way_out = "Use `gptcli predict`, or export it without the head by adding --language-model."
-        raise UsageError(f"{stored.name} has {setting}, which has no stock equivalent. {way_out}")
-    is_regression = config.problem_type == "regression"
-    is_plain = config.task_format in ("classification", "entailment") and stock.has_stock_classifier(config)
-    if with_head and (is_regression or not is_plain):
+    if with_head and (head := stock.head_without_stock_form(stored.config)):
         raise UsageError(
-            f"{stored.name} has a {'regression' if is_regression else config.task_format} head, which has no stock "
-            "equivalent. Use `gptcli predict`, or export it without the head by adding --language-model."
+            f"{stored.name} has {head}, which has no stock equivalent. "
+            "Use `gptcli predict`, or export it without the head by adding --language-model."
         )

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from gptcli.errors import RunError, UsageError
-from gptcli.system.files import bytes_fingerprint, file_fingerprint, fingerprint, flush_to_disk, read_json, write_json
+from gptcli.errors import RunError
+from gptcli.system import files
 from gptcli.system.windows import rename
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Unfinished:
 
     @property
     def checksum(self) -> str:
-        return bytes_fingerprint(self.weights)
+        return files.bytes_fingerprint(self.weights)
 
 
 class Checkpoints:
@@ -73,21 +73,17 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, state: TrainingState, parts: dict[str, Tensors]) -> None:
-        scratch = self.folder / "partial"
         try:
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
-            checksums = {}
-            for name, tensors in parts.items():
-                path = scratch / f"{name}.safetensors"
-                save_file(tensors, path)
-                flush_to_disk(path)
-                checksums[name] = file_fingerprint(path)
-            content = {"format_version": CHECKPOINT_FORMAT_VERSION, "state": asdict(state), "checksums": checksums}
-            write_json(scratch / "state.json", content | {"checksum": fingerprint(content)})
-            rename(scratch, self.folder / f"step-{state.step:08d}")
+            with files.scratch_folder(self.folder / "partial") as scratch:
+                checksums = {}
+                for name, tensors in parts.items():
+                    save_file(tensors, scratch / f"{name}.safetensors")
+                    checksums[name] = files.file_fingerprint(scratch / f"{name}.safetensors")
+                content = {"format_version": CHECKPOINT_FORMAT_VERSION, "state": asdict(state), "checksums": checksums}
+                files.write_json(scratch / "state.json", files.with_checksum(content))
+                files.seal_files(scratch)
+                rename(scratch, self.folder / f"step-{state.step:08d}")
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(scratch, ignore_errors=True)
             kept = f"{earlier[0].name} is intact" if (earlier := self._newest_first()) else "There is no earlier one"
             raise RunError(
                 f"Cannot write a checkpoint in {self.folder}: {getattr(error, 'strerror', None) or error}. "
@@ -137,7 +133,7 @@ class Checkpoints:
 def read_checkpoint(path: Path) -> tuple[TrainingState, dict[str, Tensors]]:
     if not path.exists():
         raise RunError(f"This process cannot see {path}. To resume on several nodes, --out must be on a shared disk.")
-    content = read_json(path / "state.json")
+    content = files.read_json(path / "state.json")
     parts = {name: load_file(path / f"{name}.safetensors") for name in content["checksums"]}
     return TrainingState(**content["state"]), parts
 
@@ -145,16 +141,14 @@ def read_checkpoint(path: Path) -> tuple[TrainingState, dict[str, Tensors]]:
 def _read_state(path: Path) -> dict[str, Any] | None:
     """Return None if it is damaged."""
     try:
-        content = read_json(path / "state.json")
-        if content["format_version"] > CHECKPOINT_FORMAT_VERSION:
-            raise UsageError(f"The checkpoint {path} needs a newer gptcli.")
-        return content if content.pop("checksum") == fingerprint(content) else None
-    except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
+        content = files.read_versioned(path / "state.json", CHECKPOINT_FORMAT_VERSION)
+    except (FileNotFoundError, ValueError):
         return None
+    return content if content == files.with_checksum(content) else None
 
 
 def _is_intact(path: Path) -> bool:
     if (content := _read_state(path)) is None:
         return False
-    files = {path / f"{name}.safetensors": checksum for name, checksum in content["checksums"].items()}
-    return all(file.exists() and file_fingerprint(file) == checksum for file, checksum in files.items())
+    checksums = {path / f"{name}.safetensors": checksum for name, checksum in content["checksums"].items()}
+    return all(file.exists() and files.file_fingerprint(file) == checksum for file, checksum in checksums.items())

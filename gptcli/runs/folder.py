@@ -10,18 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from gptcli import __version__
-from gptcli.errors import RunError, UsageError
+from gptcli.errors import UsageError
 from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
-from gptcli.system.files import flush_to_disk
-from gptcli.system.windows import rename
+from gptcli.system.files import naming_failed_writes, scratch_folder, seal_files
+from gptcli.system.windows import is_windows, rename
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")
-_STAGING = ".staging"
 # Everything that a run writes, and so everything that --overwrite may remove. Without run.json it is not a run.
 _OWN_FILES = (
     "model.safetensors",
@@ -100,27 +98,16 @@ class RunFolder:
 
     def add_files(self, write: Callable[[Path], object], subfolder: str | None = None) -> None:
         """Let `write` fill a scratch folder, then move each whole file into place, or the folder as `subfolder`."""
-        staging = self.path / _STAGING
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            staging.mkdir()
+        way_out = "and the same command resumes the run"
+        with naming_failed_writes(self.path, way_out), scratch_folder(self.path / ".staging") as staging:
             write(staging)
-            for file in sorted(filter(Path.is_file, staging.rglob("*"))):
-                file.chmod((self.path / "run.json").stat().st_mode)  # safetensors writes for the owner alone
-                flush_to_disk(file)
-                if subfolder is None:
+            seal_files(staging)
+            if subfolder is None:
+                for file in sorted(staging.iterdir()):
                     rename(file, self.path / file.name)
-            if subfolder is not None and not (self.path / subfolder).exists():
+            elif not (self.path / subfolder).exists():
                 (self.path / subfolder).parent.mkdir(exist_ok=True)
                 rename(staging, self.path / subfolder)
-        except (OSError, SafetensorError) as error:
-            where = self.path / Path(getattr(error, "filename", None) or "").name
-            raise RunError(
-                f"Cannot write to {where}: {getattr(error, 'strerror', None) or error}. "
-                "Free some disk space, and the same command resumes the run."
-            ) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
     def _own_files(self) -> list[Path]:
         return [path for pattern in _OWN_FILES for path in self.path.glob(pattern)]
@@ -141,7 +128,7 @@ def locked(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if is_new and platform.system() != "Windows" and [entry.name for entry in path.iterdir()] == [".lock"]:
+            if is_new and not is_windows() and [entry.name for entry in path.iterdir()] == [".lock"]:
                 shutil.rmtree(path, ignore_errors=True)
 
 

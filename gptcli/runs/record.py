@@ -11,7 +11,7 @@ from gptcli.errors import UsageError
 from gptcli.records import Record, validate
 from gptcli.results import FinetuneResult, PretrainResult, Result, Score
 from gptcli.settings import Execution, FinetuneSettings, PretrainSettings, Settings
-from gptcli.system.files import fingerprint, read_json, write_json
+from gptcli.system.files import fingerprint, read_versioned, write_json
 
 RUN_FORMAT_VERSION = 1
 _KINDS: dict[str, tuple[type[Record], type[Result]]] = {
@@ -20,7 +20,7 @@ _KINDS: dict[str, tuple[type[Record], type[Result]]] = {
     "eval": (Record, Score),
 }
 _DECIDING_SOURCE = ["model/**/*.py", "training/*.py", "data/**/*.py", "scoring/*.py", "metrics.py"]
-_DECIDING_SOURCE += ["jobs/pretrain.py", "jobs/finetune*.py"]
+_DECIDING_SOURCE += ["jobs/pretrain.py", "jobs/held_out.py", "jobs/finetune*.py"]
 _WAY_OUT = "Restore it, or remove its folder to start anew. Without it, the other files still serve as --model."
 
 
@@ -109,12 +109,10 @@ def read_run(folder: Path) -> RunRecord | None:
     """Return the record of a folder, or None if it is not a run's."""
     path = folder / "run.json"
     try:
-        values = read_json(path)
-        if values["format_version"] > RUN_FORMAT_VERSION:
-            raise UsageError(f"{folder} has format version {values['format_version']}, which needs a newer gptcli.")
+        values = read_versioned(path, RUN_FORMAT_VERSION)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except ValueError as error:
         raise UsageError(f"{path} is damaged, or was not written by gptcli. {_WAY_OUT}") from error
     try:
         return validate(RunRecord, values, f"{path} is damaged:")

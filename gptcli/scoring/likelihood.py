@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -76,12 +75,8 @@ def window_losses(
     return [(span, -total) for span, (total,) in zip(spans, totals, strict=True)]
 
 
-def text_loss(*given: Any, **named: Any) -> tuple[float, int]:
-    """Return the mean loss of `window_losses`, and the number of tokens scored."""
-    return mean_loss(window_losses(*given, **named))
-
-
 def mean_loss(losses: Sequence[tuple[Span, float]]) -> tuple[float, int]:
+    """Return the loss for each token, and the number of tokens scored."""
     tokens = sum(span.scored for span, _ in losses)
     return sum(loss for _, loss in losses) / tokens, tokens
 

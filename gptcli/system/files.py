@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from safetensors import SafetensorError
 
-from gptcli.errors import UsageError
+from gptcli.errors import RunError, UsageError
+from gptcli.system.windows import rename
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -41,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         flush_to_disk(scratch)
-        scratch.replace(path)
+        rename(scratch, path)
     except OSError as error:
         if error.errno in _NO_ROOM:
             error.filename = str(path)  # a failed write names no file by itself
@@ -57,6 +60,36 @@ def _remove_leftovers(path: Path) -> None:
         if not (writer.isdecimal() and psutil.pid_exists(int(writer))):
             with suppress(OSError):
                 scratch.unlink()
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder. Whatever the block does not move out of it is removed."""
+    shutil.rmtree(path, ignore_errors=True)  # what a killed process left
+    try:
+        path.mkdir(parents=True)
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def seal_files(scratch: Path) -> None:
+    """Make the files of a scratch folder ready to be moved into place."""
+    usual_mode = scratch.stat().st_mode & 0o666
+    for file in filter(Path.is_file, scratch.rglob("*")):
+        file.chmod(usual_mode)  # safetensors writes for the owner alone
+        flush_to_disk(file)
+
+
+@contextmanager
+def naming_failed_writes(folder: Path, way_out: str, unnamed: str = "") -> Iterator[None]:
+    """Name the file as it would have been called in `folder`. `unnamed` is for an error that does not say which."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        file = folder / Path(getattr(error, "filename", None) or unnamed).name
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"Cannot write {file}: {cause}. Free some disk space, {way_out}.") from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -19,7 +19,7 @@ from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.fast.attention import attention_kernel
 from gptcli.model.fast.dropout import dropout
 from gptcli.model.heads import task_model_class
-from gptcli.scoring.likelihood import text_loss
+from gptcli.scoring.likelihood import mean_loss, window_losses
 from gptcli.scoring.predictions import Predictor
 from gptcli.system.hardware import Hardware
 from gptcli.training.loop import Trainable
@@ -73,7 +73,7 @@ def _results(model: Trainable, hardware: Hardware) -> list[Tensor]:
     if isinstance(model, GptcliForCausalLM):
         ids = random.integers(257, size=9000)
         batch: Batch = TextBatches(ids, _LENGTH, 0.01, _EXAMPLES, 0).micro_batches(0, whole)[0]
-        scores: Any = text_loss(model, [ids[:_LENGTH]], _LENGTH, _LENGTH, hardware)[0]
+        scores: Any = mean_loss(window_losses(model, [ids[:_LENGTH]], _LENGTH, _LENGTH, hardware))[0]
         return [*loss_and_gradient(model, batch, hardware), torch.tensor(scores)]
 
     format: Any = model.config.task_format

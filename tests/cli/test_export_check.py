@@ -114,7 +114,7 @@ def test_a_full_disk_names_the_file_and_leaves_nothing(pretrained, monkeypatch, 
             raise OSError(errno.ENOSPC, "No space left on device")
 
     if name == "model.safetensors":
-        monkeypatch.setattr("gptcli.jobs.export.save_file", fail_to_save)
+        monkeypatch.setattr("gptcli.model.weights.stock.save_file", fail_to_save)
     monkeypatch.setattr("gptcli.system.files.flush_to_disk", fail_to_flush)
     error = error_of("export", pretrained, "--out", "stock", status=1)
     assert f"Cannot write {Path('stock', name)}: " in error and "No space" in error and not Path("stock").exists()

@@ -15,6 +15,7 @@ from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
 from gptcli.model.stock_decoder import StockDecoder
 from gptcli.model.weights.decoder_config import stock_config_of
+from gptcli.system.files import write_json
 from gptcli.system.hub import OUTPUT_LAYER_FILE
 
 NORM_OF_TYPE: dict[str, Any] = {"openai-gpt": "post", "gpt2": "pre"}
@@ -51,7 +52,7 @@ def config_from_stock(stock: dict[str, Any], name: str) -> GptcliConfig:
     return GptcliConfig(norm=norm, **fields)
 
 
-def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool = True) -> dict[str, Tensor]:
+def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool) -> dict[str, Tensor]:
     """Rename every tensor. One that has no place in our model keeps a name that loading then refuses."""
     weights = {}
     for key, tensor in stock.items():
@@ -69,34 +70,65 @@ def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool = True
     return weights
 
 
-def setting_without_stock_form(config: GptcliConfig, with_head: bool) -> str | None:
+def setting_without_stock_form(config: GptcliConfig) -> str | None:
     """Return a setting of the model that the stock classes cannot express, if it has one."""
-    if config.backbone == "transformer":
-        if config.positions == "rotary":
-            return "positions=rotary"
-        if config.activation not in _ACTIVATIONS[config.norm].values():
-            return f"activation={config.activation} with norm={config.norm}"
-        if config.norm == "post" and config.n_inner not in (None, 4 * config.n_embd):
-            return f"ffn_width={config.n_inner} with norm=post"
-    if with_head and config.pooling != "last":
-        return f"pooling={config.pooling}"
+    if config.backbone == "stock":
+        return None
+    if config.backbone == "lstm":
+        return "an LSTM in place of the Transformer"
+    if config.positions == "rotary":
+        return "positions=rotary"
+    if config.activation not in _ACTIVATIONS[config.norm].values():
+        return f"activation={config.activation} with norm={config.norm}"
+    if config.norm == "post" and config.n_inner not in (None, 4 * config.n_embd):
+        return f"ffn_width={config.n_inner} with norm=post"
     return None
+
+
+def head_without_stock_form(config: GptcliConfig) -> str | None:
+    """Likewise for its task head."""
+    if config.pooling != "last":
+        return f"pooling={config.pooling}"
+    if config.problem_type == "regression":
+        return "a regression head"
+    has_class = not config.stock or config.stock["model_type"] in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if not has_class or config.task_format not in ("classification", "entailment"):
+        return f"a {config.task_format} head"
+    return None
+
+
+def write_model(model: Any, with_head: bool, folder: Path) -> str:
+    """Write the weights and config.json, and return the name of the stock class."""
+    if isinstance(model.transformer, StockDecoder):
+        return _write_decoder(model.transformer, model.config, model.score.weight if with_head else None, folder)
+    weights = weights_to_stock(model.state_dict(), model.config)
+    if with_head and "lm_head.weight" in weights:  # a classifier has no place for it, and fine-tuning again needs it
+        save_file({"lm_head.weight": weights.pop("lm_head.weight")}, folder / OUTPUT_LAYER_FILE)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = config_to_stock(model.config)
+    write_json(folder / "config.json", config)
+    return config["architectures"][0]
+
+
+def _carried_out(config: GptcliConfig) -> dict[str, Any]:
+    """Return the fields that every stock config takes from ours as they are."""
+    keys = ["bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tokens", "finetune_lr"]
+    if config.task_format is not None:
+        keys += ["id2label", "label2id", "problem_type"]
+    return {key: getattr(config, key) for key in keys}
 
 
 def config_to_stock(config: GptcliConfig) -> dict[str, Any]:
     is_gpt2 = config.norm == "pre"
     family = "GPT2" if is_gpt2 else "OpenAIGPT"
-    stock = {key: getattr(config, key) for key in (*_SHAPE_FIELDS, *_CARRIED_FIELDS)}
-    stock |= {key: getattr(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    stock = {key: getattr(config, key) for key in (*_SHAPE_FIELDS, "tie_embeddings")} | _carried_out(config)
     stock |= dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
     stock |= {"model_type": "gpt2", "n_inner": config.n_inner} if is_gpt2 else {"model_type": "openai-gpt"}
     stock["tie_word_embeddings"] = config.tie_embeddings
     activations = _ACTIVATIONS[config.norm]
     stock[_ACTIVATION_KEYS[config.norm]] = next(key for key in activations if activations[key] == config.activation)
-    if config.task_format is None:
-        return stock | {"architectures": [f"{family}LMHeadModel"]}
-    labels = {key: getattr(config, key) for key in ("id2label", "label2id", "problem_type")}
-    return stock | labels | {"architectures": [f"{family}ForSequenceClassification"]}
+    kind = "LMHeadModel" if config.task_format is None else "ForSequenceClassification"
+    return stock | {"architectures": [family + kind]}
 
 
 def weights_to_stock(weights: dict[str, Tensor], config: GptcliConfig) -> dict[str, Tensor]:
@@ -146,17 +178,9 @@ def _load_output_layer(layer: torch.nn.Module, path: Path, name: str) -> None:
         ) from error
 
 
-def has_stock_classifier(config: GptcliConfig) -> bool:
-    return not config.stock or config.stock["model_type"] in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-
-
-def write_decoder(backbone: StockDecoder, config: GptcliConfig, head: Tensor | None, folder: Path) -> str:
-    """Write the weights and config.json, and return the name of the stock class."""
-    keys = ["bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tokens", "finetune_lr"]
-    if head is not None:
-        keys += ["id2label", "label2id", "problem_type"]
-    changes: dict[str, Any] = {key: getattr(config, key) for key in keys}
-    model = backbone.as_stock(AutoModelForCausalLM if head is None else AutoModelForSequenceClassification, **changes)
+def _write_decoder(backbone: StockDecoder, config: GptcliConfig, head: Tensor | None, folder: Path) -> str:
+    kind = AutoModelForCausalLM if head is None else AutoModelForSequenceClassification
+    model = backbone.as_stock(kind, **_carried_out(config))
     if head is not None:
         model.load_state_dict({"score.weight": head}, strict=False, assign=True)
     if any(parameter.is_meta for parameter in model.parameters()):
