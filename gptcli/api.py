@@ -1,5 +1,8 @@
 """The jobs as functions. With the result types, these and `gptcli.model` are the whole public interface."""
 
+from pathlib import Path
+from typing import Any
+
 from gptcli.errors import RunError, UsageError
 from gptcli.jobs.check import check
 from gptcli.jobs.compare import compare
@@ -10,7 +13,9 @@ from gptcli.jobs.finetune import finetune
 from gptcli.jobs.generate import generate
 from gptcli.jobs.predict import LoadedModel, load, predict
 from gptcli.jobs.pretrain import pretrain
-from gptcli.studies.ablate import ablate
+from gptcli.jobs.resume import resume_run
+from gptcli.results import AblateResult, FinetuneResult, PretrainResult
+from gptcli.studies.ablate import ablate, resume_study
 
 __all__ = [
     "LoadedModel",
@@ -28,4 +33,12 @@ __all__ = [
     "load",
     "predict",
     "pretrain",
+    "resume",
 ]
+
+
+def resume(run: str | Path, **execution: Any) -> PretrainResult | FinetuneResult | AblateResult:
+    """Go on with a stopped run or study. `execution` may change how it is carried out, such as the `device`."""
+    if Path(run, "study.json").exists():
+        return resume_study(Path(run), **execution)[0]
+    return resume_run(Path(run), **execution)

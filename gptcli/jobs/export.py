@@ -97,7 +97,7 @@ def _write_files(stored: StoredModel, with_head: bool, folder: Path, name: str) 
     with naming_failed_writes(folder.parent, "or use another --out", unnamed="model.safetensors"):
         with without_progress_bars():
             architecture = stock.write_model(model, with_head, folder)
-        write_text(folder / "generation_config.json", generation_config(config).to_json_string())
+        write_text(folder / "generation_config.json", generation_config(config, stored.folder).to_json_string())
         if with_head:
             keeps_tail = stored.long_text == "tail"
             save_tokenizer(tokenizer, config, folder, stored.max_length, trims=True, keeps_tail=keeps_tail)

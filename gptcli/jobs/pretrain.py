@@ -272,7 +272,7 @@ def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausal
         model.transformer.start_for_pretraining()
     model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": settings.finetune_lr})
     model.config.pretraining_tokens = _tokens_in_all(plan.start, 0)
-    model.generation_config = generation_config(model.config)
+    model.generation_config = generation_config(model.config, plan.start.folder if plan.start else None)
     return model
 
 

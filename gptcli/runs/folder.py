@@ -16,7 +16,7 @@ from gptcli.errors import UsageError
 from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
 from gptcli.system.files import naming_failed_writes, scratch_folder, seal_files
-from gptcli.system.windows import is_windows, rename
+from gptcli.system.windows import command_line, is_windows, rename
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")
@@ -54,6 +54,15 @@ def library_versions() -> dict[str, str]:
 
 def snapshots_in(folder: Path) -> dict[int, Path]:
     return {int(path.name.partition("-")[2]): path for path in sorted(folder.glob("checkpoints/snapshot-[0-9]*"))}
+
+
+def resume_command(folder: Path) -> str:
+    """A fold, or a run of a study, goes on with the whole that it is a part of."""
+    whole = folder.parent.parent
+    is_part = folder.parent.name in ("folds", "cells", "pretraining")
+    if is_part and ((whole / "run.json").exists() or (whole / "study.json").exists()):
+        folder = whole
+    return command_line(["gptcli", "resume", folder])
 
 
 class RunFolder:

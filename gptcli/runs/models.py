@@ -22,7 +22,7 @@ from gptcli.model.weights.lora import merge_lora
 from gptcli.model.weights.transfer import assemble
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
 from gptcli.runs.configs import read_config
-from gptcli.runs.folder import RunFolder, differences
+from gptcli.runs.folder import RunFolder, differences, resume_command
 from gptcli.runs.record import Identity, RunRecord, read_run
 from gptcli.runs.saving import ADAPTER_FILE, without_progress_bars
 from gptcli.scoring.predictions import Predictor
@@ -212,10 +212,11 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None, commit
         run = read_run(folder)
         if run is not None and run.status != "finished":
             unfinished = Checkpoints(folder / "checkpoints").newest_weights() if _has_config(folder) else None
+            # Its checkpoints go when it finishes, which may have been just now.
             if unfinished is None and (run := read_run(folder)) and run.status != "finished":
                 raise UsageError(
                     f"The run in {name} is unfinished, and has no checkpoint to use yet. "
-                    f"Wait for one, or give its `gptcli {run.command}` command again."
+                    f"Wait for one, or if it has stopped: {resume_command(folder)}"
                 )
         if run is not None and unfinished is None and not run.execution.save_weights:
             raise UsageError(f"The run in {name} kept no weights. In a study, ask for them with --keep-weights.")

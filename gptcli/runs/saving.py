@@ -1,20 +1,23 @@
 """Write a model's files, and its card."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import UsageError
 from gptcli.model import GptcliConfig
 from gptcli.model.backbone import GptcliPreTrainedModel
 from gptcli.results import FinetuneResult, PretrainResult, format_metric
 from gptcli.runs.record import RunRecord
 from gptcli.system import hub
+from gptcli.system.files import read_json
 from gptcli.system.templates import render
 
 ADAPTER_FILE = "adapter.safetensors"
@@ -51,8 +54,16 @@ def without_progress_bars() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def generation_config(config: GptcliConfig) -> GenerationConfig:
+class _Ends(BaseModel):
+    eos_token_id: int | list[int]
+
+
+def generation_config(config: GptcliConfig, source: Path | None) -> GenerationConfig:
+    """`source` is the folder that the weights came from. A chat model lists there the tokens that end its turn."""
     generation = GenerationConfig.from_model_config(config)
+    if source is not None:
+        with suppress(OSError, ValueError, UsageError):  # it is no part of the model, which is sound without it
+            generation.eos_token_id = _Ends.model_validate(read_json(source / "generation_config.json")).eos_token_id
     if config.n_positions < 512:  # a pipeline asks for 256 new tokens by default, and fails past the context
         generation.max_new_tokens = config.n_positions // 2
     return generation

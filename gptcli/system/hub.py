@@ -103,7 +103,7 @@ def download_model(name: str, *, weights: bool = True) -> Path:
         if (cached := _cached(name, file)) and (not weights or _has_all_weights(cached.parent)):
             return cached.parent
     _require_hub()
-    files = ("config.json", "chat_template.jinja", *TOKENIZER_FILES)
+    files = ("config.json", "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES)
     found = [path for file in files if (path := _download(name, file))]
     if not any(path.name in _MARKS_OF_A_TOKENIZER for path in found):
         raise HubError("it has no tokenizer.json, and no merges.txt")

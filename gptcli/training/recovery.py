@@ -13,6 +13,7 @@ import torch
 
 from gptcli.errors import Interrupted, RunError, UsageError
 from gptcli.runs.checkpoints import Checkpoints, Tensors, TrainingState, read_checkpoint
+from gptcli.runs.folder import resume_command
 from gptcli.settings import Execution
 from gptcli.system.interrupts import StopRequest, stopping_at_once
 from gptcli.system.memory import is_out_of_memory
@@ -157,7 +158,8 @@ class Recovery:
 
     def _stop(self, stop: StopRequest) -> None:
         self._save()
-        message = f"Stopped, with step {self._saved_step:,} of {self.steps:,} saved. The same command resumes the run."
+        way_on = f"Go on with the same command, or with: {resume_command(self.checkpoints.folder.parent)}"
+        message = f"Stopped, with step {self._saved_step:,} of {self.steps:,} saved. {way_on}"
         raise Interrupted(message, stop.signal_number or signal.SIGTERM)
 
 

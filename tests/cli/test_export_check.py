@@ -62,14 +62,16 @@ def test_other_ids_fail_the_export_and_keep_the_earlier_one(pretrained, classifi
     assert {path: path.read_bytes() for path in Path("stock").iterdir()} == before
 
 
-def test_a_language_model_keeps_its_start_token_and_chat_template(corpus):
+def test_a_language_model_keeps_its_start_token_chat_template_and_ends_of_turn(corpus):
     save_decoder("given", adds_start=True, chat_template="{{ bos_token }}[{{ messages[0].content }}]")
+    hf.GenerationConfig(eos_token_id=[2, 7]).save_pretrained("given")
     run("pretrain", corpus, "--model", "given", "--steps", 1, "--batch-size", 2, "--out", "run")
     run("export", "run", "--out", "stock")
     given, exported = map(hf.AutoTokenizer.from_pretrained, ["given", "stock"])
     assert exported("the cat").input_ids == given("the cat").input_ids
     assert exported.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<s>[hi]"
-    assert hf.GenerationConfig.from_pretrained("stock").bos_token_id == given.bos_token_id
+    generation = hf.GenerationConfig.from_pretrained("stock")
+    assert (generation.bos_token_id, generation.eos_token_id) == (given.bos_token_id, [2, 7])
 
 
 def test_an_untied_decoders_classifier_can_be_fine_tuned_again(pretrained):

@@ -126,7 +126,8 @@ def test_it_resumes_exactly_from_its_folder_alone_and_is_usable_meanwhile(as_if_
         run(*command, "--out", "stopped", status=130)
         assert "at step 2" in run("predict", "stopped", "a.csv").stderr
         if folds:
-            run("resume", "stopped", status=130)  # now in the first fold
+            in_the_first_fold = run("resume", "stopped", status=130).stderr
+            assert in_the_first_fold.endswith("gptcli resume stopped\n")
     Path("elsewhere").mkdir()
     os.chdir("elsewhere")
     resumed = run_json("resume", "../stopped")

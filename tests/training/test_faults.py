@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gptcli import api
 from gptcli.model import GptcliForCausalLM
 from gptcli.runs import checkpoints
 from tests.support import (
@@ -104,6 +105,7 @@ def test_a_signal_saves_first(pretrain, name):
     process.join()
     reached = logged_steps("stopped")
     assert process.exitcode == 128 + number and f"step {reached} of 60 saved" in Path("log.txt").read_text()
+    assert Path("log.txt").read_text().endswith("gptcli resume stopped\n")
     assert f"Resuming from step {reached} " in run(*pretrain, "--out", "stopped").stderr
     assert_equal_runs("unbroken", "stopped")
 
@@ -265,6 +267,15 @@ def test_the_same_command_resumes_even_with_overwrite(pretrain, monkeypatch):
         stop_at(patch, 30)
         run(*pretrain, "--overwrite", status=130)
     assert "Resuming from step 30 " in run(*pretrain, "--overwrite").stderr
+
+
+def test_python_resumes_a_run_from_its_folder(pretrain, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 2)
+        run(*pretrain, "--steps", 4, "--out", "run", status=130)
+    with pytest.raises(api.UsageError, match="cannot take lr"):
+        api.resume("run", lr=0.1)
+    assert api.resume("run", device="cpu").steps == logged_steps("run") == 4
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(pretrain, monkeypatch):

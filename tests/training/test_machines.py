@@ -125,6 +125,22 @@ def test_on_windows_a_rename_waits_for_a_reader(on_windows, monkeypatch):
     ]
 
 
+def test_on_windows_every_file_of_a_run_and_of_an_export_waits_for_a_reader(on_windows, pretrain, monkeypatch):
+    replace, refused = Path.replace, set()
+
+    def refuse_once(source, target):
+        if source not in refused:
+            refused.add(source)
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", refuse_once)
+    run(*pretrain, *MICRO, "--out", "run")
+    run("export", "run", "--out", "stock")
+    assert Path("stock/.partial-export/model.safetensors") in refused
+    assert any(path.name.endswith(".run.json") for path in refused)
+
+
 def test_on_windows_a_suggested_command_has_its_quotes(on_windows):
     said = next_step("gptcli", "predict", r"runs\a", "my rows.csv", "a,b").plain
     assert said == r'Next: gptcli predict runs\a "my rows.csv" "a,b"'
