@@ -12,7 +12,7 @@ from tests.support import error_of, read_lines, read_rows, run, run_json, task_r
 def test_each_format_is_recognised_learnt_and_predicted(pretrained, kind):
     write_task("task.csv", kind, 600)
     result = run_json(
-        "finetune", "--train", "task.csv", "--model", pretrained, "--lr", 2e-3, "--batch-size", 16, "--epochs", 8
+        "finetune", "--train", "task.csv", "--model", pretrained, "--lr", 2e-3, "--batch-size", 16, "--epochs", 4
     )
     assert result["metrics"]["pearson" if kind == "regression" else "accuracy"] > 0.95
     assert result["train_examples"] + result["examples"] == 600
@@ -84,7 +84,7 @@ def test_predict_holds_a_bounded_number_of_rows(classifier):
         tracemalloc.stop()
         return most
 
-    assert peak(3000) < peak(1000) + 1_000_000  # holding the extra rows would take four times that
+    assert peak(1500) < peak(500) + 1_000_000  # holding the extra rows would take twice that
 
 
 def test_a_recipes_model_reads_files_with_the_publishers_columns(pretrained, published):

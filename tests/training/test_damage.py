@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -50,12 +51,8 @@ def with_wrong_types(content):
     return "\n".join(map(json.dumps, spoilt)).encode()
 
 
-DAMAGE = [
-    lambda content: content[: len(content) // 2],
-    lambda content: b"",
-    lambda content: b"[1, 2]",
-    with_wrong_types,
-]
+def ways_to_damage(content):
+    return list(dict.fromkeys([content[: len(content) // 2], b"", b"[1, 2]", with_wrong_types(content)]))
 
 
 def outcome(command):
@@ -71,14 +68,20 @@ def restore():
     copy_of("v1")
 
 
+@cache
+def undamaged_result(command):
+    restore()
+    return outcome(command)[1]
+
+
 @pytest.mark.parametrize(("pattern", "command", "is_refused"), CASES, ids=[case[0] for case in CASES])
 def test_a_damaged_file_is_named_with_a_way_out_or_does_no_harm(pattern, command, is_refused):
+    sound = None if is_refused else undamaged_result(command)
     restore()
-    sound = None if is_refused else outcome(command)[1]
-    for damage in DAMAGE:
+    for damaged in ways_to_damage(min(Path().glob(pattern)).read_bytes()):
         restore()
         path = min(Path().glob(pattern))
-        path.write_bytes(damage(path.read_bytes()))
+        path.write_bytes(damaged)
         status, said = outcome(command)
         if is_refused:
             assert status == 2 and path.name in said and "Restore" in said, said
@@ -103,6 +106,7 @@ def test_a_damaged_cache_is_built_again(pattern, monkeypatch):
     command = ["pretrain", "text.txt", *MICRO, "--steps", 1, "--overwrite"]
     run(*command, "--out", "sound")
     (path,) = Path("cache").glob(pattern)
-    for damage in [*DAMAGE, lambda content: content[: len(content) // 2].ljust(len(content), b"\0")]:
-        path.write_bytes(damage(path.read_bytes()))
+    content = path.read_bytes()
+    for damaged in [*ways_to_damage(content), content[: len(content) // 2].ljust(len(content), b"\0")]:
+        path.write_bytes(damaged)
         assert run_json(*command, "--out", "again")["steps"] == 1 and weights_of("again") == weights_of("sound")

@@ -93,18 +93,14 @@ def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
     assert not any(path.read_text() for path in Path().glob("*.1.out"))
 
 
-def test_two_nodes_finish_a_pretraining_run(corpus):
-    first, second = two_nodes("-m", "gptcli", "pretrain", corpus, *MICRO, "--steps", 5, "--json")
-    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
-    assert json.loads(first.stdout)["tokens"] == 5 * 8 * 48
-    assert json.loads(Path("runs/pretrain/run.json").read_text())["hardware"]["processes"] == 2
-
-
-def test_nothing_hangs_when_a_process_on_another_node_dies(corpus):
-    command = ["pretrain", corpus, *MICRO, "--steps", 10, "--save-every", 2]
-    survivor, _ = two_nodes(DRIVER, write_commands(killed=(command, "SIGKILL")))
+def test_two_nodes_finish_a_run_and_nothing_hangs_when_one_of_them_dies(corpus):
+    whole = ["pretrain", corpus, *MICRO, "--steps", 5, "--out", "whole", "--json"]
+    killed = ["pretrain", corpus, *MICRO, "--steps", 10, "--save-every", 2]
+    survivor, _ = two_nodes(DRIVER, write_commands(whole=(whole, None), killed=(killed, "SIGKILL")))
     assert "Another process of this run has died" in survivor.stderr
-    assert run_json(*command)["steps"] == 10
+    assert json.loads(Path("whole.0.out").read_text())["tokens"] == 5 * 8 * 48 and not Path("whole.1.out").read_text()
+    assert json.loads(Path("whole/run.json").read_text())["hardware"]["processes"] == 2
+    assert run_json(*killed)["steps"] == 10
 
 
 @pytest.mark.parametrize("plugin", ["FSDP", "DEEPSPEED"])

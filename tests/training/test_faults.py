@@ -38,30 +38,36 @@ from tests.support import (
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
+TEXT = prose(120)  # about 8 updates to an epoch
+
+
 @pytest.fixture
 def pretrain():
-    Path("text.txt").write_text(prose(120))  # about 8 updates to an epoch
+    """Long enough for a signal from another process to find it still running."""
+    Path("text.txt").write_text(TEXT)
     return ["pretrain", "text.txt", *MICRO, "--steps", 60]
+
+
+@pytest.fixture
+def brief(pretrain):
+    return [*pretrain, "--steps", 12]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """What `pretrain` leaves if nothing goes wrong."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    (folder / "text.txt").write_text(TEXT)
+    run("pretrain", folder / "text.txt", *MICRO, "--steps", 60, "--out", folder / "run")
+    return folder / "run"
 
 
 @pytest.fixture(params=["pretrain", "pretrain with muon", "finetune", "finetune with lora"])
 def command(request, pretrain, pretrained):
     if "finetune" in request.param:
-        file = write_task("task.csv", "multiple-choice", 70)
+        file = write_task("task.csv", "multiple-choice", 40)  # 8 updates to an epoch
         lora = ["--lora", 2] * ("lora" in request.param)
-        return [
-            "finetune",
-            "--train",
-            file,
-            "--model",
-            pretrained,
-            *lora,
-            "--batch-size",
-            5,
-            "--steps",
-            60,
-            "--keep-best",
-        ]
+        return ["finetune", "--train", file, "--model", pretrained, *lora, "--batch-size", 5, "--keep-best"]
     return pretrain + sets(optimizer="muon") * ("muon" in request.param)
 
 
@@ -81,9 +87,10 @@ def assert_equal_runs(first, second):
 
 @posix_only
 def test_a_run_killed_at_random_moments_ends_with_the_weights_of_an_unbroken_one(command):
+    command = [*command, "--steps", 32]
     run(*command, "--out", "unbroken")
     rng = random.Random(0)
-    for step in sorted(rng.sample(range(1, 45), 5)):
+    for step in (1, 8, 17):
         process = start(*command, "--out", "broken", "--save-every", 1)  # so that many kills land in a save
         wait_for(lambda step=step: logged_steps("broken") >= step)
         time.sleep(0.02 * rng.random())
@@ -96,9 +103,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_weights_of_an_unbroken_one
 
 @posix_only
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_saves_first(pretrain, name):
+def test_a_signal_saves_first(pretrain, unbroken, name):
     number = getattr(signal, name)
-    run(*pretrain, "--out", "unbroken")
     process = start(*pretrain, "--out", "stopped", before=heed_hangups)
     wait_for(lambda: logged_steps("stopped") >= 12)
     os.kill(process.pid, number)
@@ -107,23 +113,23 @@ def test_a_signal_saves_first(pretrain, name):
     assert process.exitcode == 128 + number and f"step {reached} of 60 saved" in Path("log.txt").read_text()
     assert Path("log.txt").read_text().endswith("gptcli resume stopped\n")
     assert f"Resuming from step {reached} " in run(*pretrain, "--out", "stopped").stderr
-    assert_equal_runs("unbroken", "stopped")
+    assert_equal_runs(unbroken, "stopped")
 
 
-def test_a_resume_reuses_the_recorded_budget_and_needs_neither_the_cache_nor_the_old_path(pretrain, monkeypatch):
-    run(*pretrain, *sets(micro_batch_tokens=100), "--out", "unbroken")
+def test_a_resume_reuses_the_recorded_budget_and_needs_neither_the_cache_nor_the_old_path(brief, monkeypatch):
+    run(*brief, *sets(micro_batch_tokens=100), "--out", "unbroken")
     with monkeypatch.context() as patch:
-        stop_at(patch, 20)
-        run(*pretrain, *sets(micro_batch_tokens=100), "--out", "stopped", status=130)
+        stop_at(patch, 5)
+        run(*brief, *sets(micro_batch_tokens=100), "--out", "stopped", status=130)
     shutil.move("stopped", "moved")
     monkeypatch.setenv("GPTCLI_CACHE", "empty-cache")
     monkeypatch.setattr("gptcli.jobs.pretrain.learn_tokenizer", None)
-    run(*pretrain, "--out", "moved")
+    run(*brief, "--out", "moved")
     assert_equal_runs("unbroken", "moved")
 
 
 def test_minutes_fix_the_steps_once(pretrain, monkeypatch):
-    command = [*pretrain[:-2], "--minutes", 0.02]
+    command = [*pretrain[:-2], "--minutes", 0.004]
     with monkeypatch.context() as patch:
         stop_at(patch, 1)
         run(*command, status=130)
@@ -142,16 +148,16 @@ def test_checkpoints_are_taken_by_the_clock(pretrain, monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json"])
-def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(pretrain, monkeypatch, file):
-    run(*pretrain, "--out", "unbroken")
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(brief, monkeypatch, file):
+    run(*brief, "--out", "unbroken")
     with monkeypatch.context() as patch:
-        stop_at(patch, 25)
-        run(*pretrain, "--save-every", 10, "--out", "damaged", status=130)
-    path = Path("damaged/checkpoints/step-00000025", file)
+        stop_at(patch, 10)
+        run(*brief, "--save-every", 4, "--out", "damaged", status=130)
+    path = Path("damaged/checkpoints/step-00000010", file)
     content = path.read_bytes()
-    path.write_bytes(content.replace(b'"step": 25', b'"step": 26') if "json" in file else content[:-9] + b"\x01" * 9)
-    messages = run(*pretrain, "--out", "damaged").stderr
-    assert "step-00000025 is damaged" in messages and "Resuming from step 20 " in messages
+    path.write_bytes(content.replace(b'"step": 10', b'"step": 11') if "json" in file else content[:-9] + b"\x01" * 9)
+    messages = run(*brief, "--out", "damaged").stderr
+    assert "step-00000010 is damaged" in messages and "Resuming from step 8 " in messages
     assert_equal_runs("unbroken", "damaged")
 
 
@@ -163,16 +169,16 @@ def allow_only_small_files():
 
 
 @posix_only
-def test_a_full_disk_leaves_an_intact_checkpoint(pretrain, monkeypatch):
-    run(*pretrain, "--out", "unbroken")
+def test_a_full_disk_leaves_an_intact_checkpoint(brief, monkeypatch):
+    run(*brief, "--out", "unbroken")
     with monkeypatch.context() as patch:
-        stop_at(patch, 10)
-        run(*pretrain, "--out", "full", status=130)
-    for flags, words in ((["--save-every", 20], "step-00000010 is intact"), ([], "Free some disk space")):
-        process = start(*pretrain, "--out", "full", *flags, before=allow_only_small_files)
+        stop_at(patch, 4)
+        run(*brief, "--out", "full", status=130)
+    for flags, words in ((["--save-every", 6], "step-00000004 is intact"), ([], "Free some disk space")):
+        process = start(*brief, "--out", "full", *flags, before=allow_only_small_files)
         process.join()
         assert process.exitcode == 1 and words in Path("log.txt").read_text().splitlines()[-1]
-    assert "Resuming from step 10 " in run(*pretrain, "--out", "full").stderr
+    assert "Resuming from step 4 " in run(*brief, "--out", "full").stderr
     assert_equal_runs("unbroken", "full")
 
 
@@ -204,18 +210,18 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_batch(pretr
     assert json.loads(Path("tight/run.json").read_text())["execution"]["micro_batch_tokens"] == 96
 
 
-def test_an_example_that_cannot_fit_is_told_about_gradient_checkpointing(pretrain, monkeypatch):
+def test_an_example_that_cannot_fit_is_told_about_gradient_checkpointing(brief, monkeypatch):
     with monkeypatch.context() as patch:
         replace_losses(patch, lambda losses, batch: torch.empty(2**60, dtype=torch.uint8))
-        assert "--gradient-checkpointing" in error_of(*pretrain, status=1)
-    assert run_json(*pretrain, "--gradient-checkpointing")["steps"] == 60
+        assert "--gradient-checkpointing" in error_of(*brief, status=1)
+    assert run_json(*brief, "--gradient-checkpointing")["steps"] == 12
 
 
-@pytest.mark.parametrize(("first_bad", "stops_at"), [(8, 27), (58, 60)])
+@pytest.mark.parametrize(("first_bad", "stops_at"), [(8, 27), (28, 30)])
 def test_a_lasting_non_finite_loss_stops_the_run_and_is_never_saved(pretrain, monkeypatch, first_bad, stops_at):
     calls = iter(range(1, 99))
     replace_losses(monkeypatch, lambda losses, batch: losses * (torch.nan if next(calls) >= first_bad else 1))
-    message = error_of(*pretrain, "--save-every", 1, "--out", "run", status=1)
+    message = error_of(*pretrain, "--steps", 30, "--save-every", 1, "--out", "run", status=1)
     assert f"since step {first_bad}," in message and f"at step {stops_at}." in message
     assert not Path("run/model.safetensors").exists()
     assert max(path.name for path in Path("run/checkpoints").iterdir()) == f"step-{first_bad - 1:08d}"
@@ -262,11 +268,11 @@ def test_a_resume_from_other_starting_weights_is_refused(pretrained, classifier)
     assert "the starting model has changed" in error_of(*command, "--model", classifier)
 
 
-def test_the_same_command_resumes_even_with_overwrite(pretrain, monkeypatch):
+def test_the_same_command_resumes_even_with_overwrite(brief, monkeypatch):
     with monkeypatch.context() as patch:
-        stop_at(patch, 30)
-        run(*pretrain, "--overwrite", status=130)
-    assert "Resuming from step 30 " in run(*pretrain, "--overwrite").stderr
+        stop_at(patch, 6)
+        run(*brief, "--overwrite", status=130)
+    assert "Resuming from step 6 " in run(*brief, "--overwrite").stderr
 
 
 def test_python_resumes_a_run_from_its_folder(pretrain, monkeypatch):

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -171,4 +172,5 @@ def test_check_deletes_no_file_that_is_mapped(monkeypatch):
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", noting_unlink)
+    monkeypatch.setattr(check, "pretrain", partial(check.pretrain, width=16, context=16, vocab_size=300))
     assert check._resume("cpu") == 0 and mapped and not any(mapped)
