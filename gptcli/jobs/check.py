@@ -80,23 +80,24 @@ class _Crash(Exception):
     pass
 
 
+@contextmanager
+def _crashing_display(title: str, total: float | None, done: float) -> Iterator[progress.Advance]:
+    yield partial(_crash_at_step_5, title)
+
+
+def _crash_at_step_5(title: str, done: float, status: str) -> None:
+    if title == "Training" and done == 5:
+        raise _Crash
+
+
 def _resume(device: str) -> float:
     """Return the largest difference between the weights of an unbroken run and of one that crashed."""
-
-    @contextmanager
-    def crash_in_training(title: str, total: float | None, first: float) -> Iterator[progress.Advance]:
-        def advance(done: float, status: str) -> None:
-            if title == "Training" and done == 5:
-                raise _Crash
-
-        yield advance
-
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text(" ".join(str(number**2) for number in range(3000)))
         run = partial(pretrain, text, preset="tiny", steps=8, save_every=2, deterministic=True, device=device)
         run(out=Path(folder, "unbroken"))
-        with suppress(_Crash), progress.shown_by(crash_in_training):
+        with suppress(_Crash), progress.shown_by(_crashing_display):
             run(out=Path(folder, "broken"))
         if not any(Path(folder, "broken/checkpoints").glob("step-*")):
             raise RuntimeError("the run that crashed left no checkpoint")

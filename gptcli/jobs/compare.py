@@ -11,9 +11,10 @@ from gptcli.data.tasks.examples import Example, FileFlags
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.errors import UsageError
+from gptcli.jobs.arguments import validate_keywords
 from gptcli.jobs.evaluate import find_data
 from gptcli.jobs.finetune_plan import splits_for
-from gptcli.records import plain_name, validate
+from gptcli.records import plain_name
 from gptcli.results import CompareResult
 from gptcli.runs.models import find_model
 from gptcli.runs.record import read_run
@@ -97,7 +98,7 @@ def compare(
     """Compare on the dev examples that both were scored on, or else on a whole `split` or a labelled `file`."""
     if split and file is not None:
         raise UsageError("Give --split or --file, not both.")
-    flags, hardware = validate(FileFlags, how_to_read, "Option"), Hardware(device, precision)
+    flags, hardware = validate_keywords(FileFlags, how_to_read, compare), Hardware(device, precision)
     a = _Side(Path(run_a), split, file, data, flags)
     with progress.quietly():
         b = _Side(Path(run_b), split, file, data, flags)

@@ -25,6 +25,7 @@ from gptcli.scoring.predictions import Answer, Predictions
 from gptcli.scoring.scores import score_predictions
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
+from gptcli.system.windows import command_line
 from gptcli.tables import Rows
 
 log = logging.getLogger(__name__)
@@ -196,7 +197,7 @@ def _match_labels(task: Task, own: Task, model: str) -> list[int]:
     if set(positions) != set(map(label_key, own.labels)):
         raise UsageError(
             f"{model} knows the labels {', '.join(own.labels)}, but {task.display_name} has {', '.join(task.labels)}. "
-            f"Fine-tune it first: gptcli finetune --task {task.name} --model {model}"
+            f"Fine-tune it first: {command_line(['gptcli', 'finetune', '--task', task.name, '--model', model])}"
         )
     return [positions[label_key(label)] for label in own.labels]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, TokenizersBackend
 
-from gptcli.errors import UsageError
-from gptcli.jobs.export_check import Case, cases_of, check_export
+from gptcli.errors import RunError, UsageError
+from gptcli.jobs.export_check import Case, cases_of, first_difference
 from gptcli.model.weights import stock
 from gptcli.results import ExportResult
 from gptcli.runs.models import StoredModel, find_model, refuse_writing_over
@@ -63,7 +63,11 @@ def export(
 
     with _scratch_in(out) as folder:
         architecture, cases = _write_files(stored, with_head, folder, push_to_hub or out.name)
-        check_export(folder, cases, with_head, stored.name)
+        if difference := first_difference(folder, cases, with_head):
+            raise RunError(
+                f"Nothing was exported, because the stock classes would not be {stored.name}: {difference}. "
+                "The model itself is unharmed, and gptcli's own commands and `gptcli.api` can use it."
+            )
         for name in _FILES:
             if (folder / name).exists():
                 rename(folder / name, out / name)

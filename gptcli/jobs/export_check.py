@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from gptcli.data.tasks.examples import Example, Format
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.labels import clean_text
-from gptcli.errors import RunError
 from gptcli.runs.models import StoredModel
 from gptcli.runs.saving import without_progress_bars
 
@@ -68,23 +67,19 @@ def _task_inputs(stored: StoredModel) -> dict[tuple[str, ...], list[int]]:
 
 
 @torch.no_grad()
-def check_export(folder: Path, cases: list[Case], with_head: bool, name: str) -> None:
-    def failure(what: str) -> RunError:
-        return RunError(
-            f"Nothing was exported, because the stock classes would not be {name}: {what}. "
-            "The model itself is unharmed, and gptcli's own commands and `gptcli.api` can use it."
-        )
-
+def first_difference(folder: Path, cases: list[Case], with_head: bool) -> str | None:
+    """Say how the stock classes fail to be the run's model, if they do."""
     kind = AutoModelForSequenceClassification if with_head else AutoModelForCausalLM
     try:
         with without_progress_bars():
             model = kind.from_pretrained(folder, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
-        raise failure(f"they cannot load it ({str(error).partition(chr(10))[0]})") from error
+        first_line = str(error).partition("\n")[0]
+        return f"they cannot load it ({first_line})"
     for case in cases:
         if tokenizer(*case.texts, truncation=True).input_ids != case.ids:
-            raise failure(f"they make other tokens of {_shown(case)}")
+            return f"they make other tokens of {_shown(case)}"
     for case in cases:
         if case.logits is None:
             continue
@@ -93,7 +88,8 @@ def check_export(folder: Path, cases: list[Case], with_head: bool, name: str) ->
         mask = torch.tensor([[1] * len(case.ids) + [0] * len(padding)])
         logits = model(torch.tensor([case.ids + padding]), attention_mask=mask).logits[0]
         if not (logits - case.logits).norm() <= _TOLERANCE * case.logits.norm().clamp_min(1):
-            raise failure(f"they give other logits for {_shown(case)}")
+            return f"they give other logits for {_shown(case)}"
+    return None
 
 
 def _shown(case: Case) -> str:

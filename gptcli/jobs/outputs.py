@@ -91,7 +91,7 @@ def check_may_draw(path: Path, task: Task, overwrite: bool) -> None:
     if not is_yes_or_no(task):
         raise UsageError("--picture draws precision against recall, which takes two classes or a multi-label task.")
     check_can_write(path, [".png"])
-    if path.exists() and not overwrite:
+    if path.exists() and path.stat().st_size and not overwrite:
         raise UsageError(f"{path} exists. Name another file, or add --overwrite.")
 
 

@@ -19,7 +19,7 @@ from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
 from gptcli.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptcli.errors import RunError, UsageError
 from gptcli.jobs.held_out import HeldOutText
-from gptcli.jobs.sizing import CHOSEN_KEYS, choose_size, say_what_was_chosen
+from gptcli.jobs.sizing import CHOSEN_KEYS, choose_size
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.weights.decoder_config import nanochat_config
 from gptcli.records import Preset, as_list, find_recipe, read_recipe
@@ -172,21 +172,14 @@ def plan_pretraining(
     overrides: Mapping[str, Any],
 ) -> PretrainPlan:
     recipe = read_recipe(Preset, find_recipe("preset", preset or "small")).settings
-    model = start and start.name
     inherited = {} if start is None else _settings_of(start, recipe, keep_rate=preset is not None)
     settings, execution = resolve(PretrainSettings, recipe, inherited, overrides)
-    for key, name in (_CONFIG_KEYS | {"vocab_size": "vocab_size"}).items() if start else ():
-        own = getattr(start and start.config, name)
-        if getattr(settings, key) not in (own, None):
-            raise UsageError(f"{model} has {key}={own}, which continued pretraining cannot change.")
-    if start and settings.context > start.config.n_positions:
-        raise UsageError(
-            f"{model} has a context of {start.config.n_positions}, so context cannot be {settings.context}."
-        )
+    if start:
+        _check_can_continue(start, settings)
     taken = None if tokenizer is None else find_tokenizer(tokenizer)
     if start and taken and taken.fingerprint != start.tokenizer.fingerprint:
         raise UsageError(
-            f"The tokenizer {tokenizer} is not the one that {model} was trained with. Leave out --tokenizer."
+            f"The tokenizer {tokenizer} is not the one that {start.name} was trained with. Leave out --tokenizer."
         )
     hardware = Hardware(execution.device, execution.precision)
     how = settings.model_dump(include={"text_column", "unwrap", "end_of_document", "max_tokens"})
@@ -198,6 +191,16 @@ def plan_pretraining(
         )
     names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
     return PretrainPlan(settings, execution, hardware, start, names, corpus, start.tokenizer if start else taken)
+
+
+def _check_can_continue(start: StoredModel, settings: PretrainSettings) -> None:
+    name, config = start.name, start.config
+    for ours, theirs in (_CONFIG_KEYS | {"vocab_size": "vocab_size"}).items():
+        own = getattr(config, theirs)
+        if getattr(settings, ours) not in (own, None):
+            raise UsageError(f"{name} has {ours}={own}, which continued pretraining cannot change.")
+    if settings.context > config.n_positions:
+        raise UsageError(f"{name} has a context of {config.n_positions}, so context cannot be {settings.context}.")
 
 
 def _sized(plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given: Mapping[str, Any]) -> PretrainPlan:
@@ -213,7 +216,8 @@ def _sized(plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given
     else:
         chosen = choose_size(plan.settings, plan.corpus.size_bytes, partial(_tokens_per_second, plan.hardware))
     settings, _ = resolve(PretrainSettings, plan.settings.model_dump(), chosen, given)
-    say_what_was_chosen(settings)
+    in_words = ", ".join(f"{key}={getattr(settings, key)}" for key in CHOSEN_KEYS)
+    log.info(f"Chosen for {minutes:g} minutes on this machine: {in_words}.")
     return replace(plan, settings=settings)
 
 

@@ -1,12 +1,9 @@
 """`--preset auto`: the largest model that this machine can train well enough in the time, on this much text."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from gptcli.settings import PretrainSettings
-
-log = logging.getLogger(__name__)
 
 _SHAPE = ("layers", "width", "heads", "context", "vocab_size", "batch_size")
 CHOSEN_KEYS = (*_SHAPE, "dropout", "finetune_lr")
@@ -46,8 +43,3 @@ def choose_size(
             break
         chosen, tokens = shape, affordable
     return chosen | {"dropout": 0.1 if tokens > useful_tokens else 0.0, "finetune_lr": round(0.1 / chosen["width"], 6)}
-
-
-def say_what_was_chosen(settings: PretrainSettings) -> None:
-    chosen = ", ".join(f"{key}={getattr(settings, key)}" for key in CHOSEN_KEYS)
-    log.info(f"Chosen for {settings.minutes:g} minutes on this machine: {chosen}.")

@@ -30,6 +30,7 @@ from gptcli.settings import GPT2_MODEL, LongText
 from gptcli.system import hub
 from gptcli.system.files import file_fingerprint, fingerprint, refuse_lfs_pointer, weight_files
 from gptcli.system.hardware import Hardware
+from gptcli.system.windows import command_line
 
 KEPT_START = "checkpoints/start"
 _SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "backbone", "lstm_units", "n_inner")
@@ -80,8 +81,9 @@ class StoredModel:
     def task(self) -> Task:
         """The task that the model was fine-tuned on."""
         if self.run is None or self.run.task is None:
+            command = command_line(["gptcli", "finetune", "--model", self.name])
             raise UsageError(
-                f"{self.name} is not a fine-tuned run. Fine-tune it first (`gptcli finetune --model {self.name} …`), "
+                f"{self.name} is not a fine-tuned run. Fine-tune it first (`{command} …`), "
                 "or score it as a language model with `gptcli eval` and --text or --zero-shot."
             )
         return self.run.task
@@ -238,7 +240,8 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None, commit
                 f"Give --model a local folder (`gptcli pretrain` makes one){other}."
             ) from error
     else:
-        raise UsageError(f"The model folder {name} does not exist. `gptcli pretrain --out {name}` would make it.")
+        command = command_line(["gptcli", "pretrain", "--out", name])
+        raise UsageError(f"The model folder {name} does not exist. `{command}` would make it.")
     model = StoredModel(name, folder, config, is_stock, run, unfinished, commit)
     if not unfinished:
         model.weight_files()

@@ -108,9 +108,10 @@ def download_model(name: str, *, weights: bool = True) -> Path:
     if not any(path.name in _MARKS_OF_A_TOKENIZER for path in found):
         raise HubError("it has no tokenizer.json, and no merges.txt")
     folder = found[-1].parent
-    if weights:
-        _download(name, OUTPUT_LAYER_FILE)
-    if weights and any(_download(name, file) for file in WEIGHT_FILES):
+    if not weights:
+        return folder
+    _download(name, OUTPUT_LAYER_FILE)
+    if any(_download(name, file) for file in WEIGHT_FILES):
         for shard in weight_files(folder):
             if not shard.exists():
                 _download(name, shard.name)

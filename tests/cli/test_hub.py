@@ -176,6 +176,11 @@ def test_a_gated_model_is_told_from_a_mistyped_one(hub, status, code, said):
     assert [word for word in ("gated", "spelling") if word in error] == [said] and "hf auth login" in error
 
 
+def test_a_proxy_that_wants_a_password_is_named(hub):
+    hub.refusals["/someone/other"] = 407, ""
+    assert "HTTPS_PROXY" in error_of("generate", "someone/other")
+
+
 def test_a_certificate_fault_is_named(hub, monkeypatch):
     def distrust(*arguments, **options):
         raise ssl.SSLCertVerificationError("self-signed certificate")

@@ -189,6 +189,7 @@ def test_a_misspelt_keyword_is_refused_with_the_right_one(classifier):
     calls = {
         "split": lambda: api.evaluate(classifier, splt="train"),
         "encoding": lambda: api.evaluate(classifier, encodng="utf-8"),
+        "file": lambda: api.compare(classifier, classifier, fiel="a.csv"),
         "stride": lambda: api.evaluate_text(classifier, "a.txt", strid=2),
         "probabilities": lambda: api.predict(classifier, [GOOD], probabilites=True),
         "threshold": lambda: api.LoadedModel(classifier).predict([GOOD], treshold=0.5),

@@ -89,3 +89,5 @@ def test_eval_shows_the_tables_and_draws_the_picture(classifier):
     assert all(words in shown for words in ("AUC", "Predicted Good", "Mean confidence", "new/a.png"))
     assert Path("new/a.png").read_bytes().startswith(b"\x89PNG")
     assert "--overwrite" in error_of("eval", classifier, "--picture", "new/a.png")
+    Path("new/a.png").write_bytes(b"")
+    run("eval", classifier, "--picture", "new/a.png")

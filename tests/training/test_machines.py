@@ -145,6 +145,7 @@ def test_on_windows_every_file_of_a_run_and_of_an_export_waits_for_a_reader(on_w
 def test_on_windows_a_suggested_command_has_its_quotes(on_windows):
     said = next_step("gptcli", "predict", r"runs\a", "my rows.csv", "a,b").plain
     assert said == r'Next: gptcli predict runs\a "my rows.csv" "a,b"'
+    assert '--out "my runs/lm"' in error_of("generate", "my runs/lm")
 
 
 def test_on_windows_a_closed_pipe_is_outlived(on_windows):
