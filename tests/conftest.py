@@ -36,6 +36,13 @@ def _without_drawing_losses(monkeypatch):
     monkeypatch.setattr("gptcli.jobs.finetune.draw_precision_recall", lambda *given: given[-1].touch())
 
 
+@pytest.fixture(autouse=True)
+def _without_comparing_kernels(request, monkeypatch):
+    """That takes a sixth of a tiny run, and only an edit to the model can fail it. The shared runs do compare."""
+    if request.path.parent.name in ("cli", "training"):
+        monkeypatch.setattr("gptcli.training.run.require_kernels_to_match_formulas", lambda config, hardware: None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "stories.txt"
