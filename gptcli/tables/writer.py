@@ -20,7 +20,7 @@ T = TypeVar("T")
 WriteRow = Callable[[Sequence[object]], None]
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_CHARS_IN_A_BATCH, _ROWS_IN_A_PARQUET_GROUP = 1_000_000, 10_000
+_ROWS_IN_A_PARQUET_GROUP = 10_000
 
 
 def check_can_write(path: Path, suffixes: Sequence[str] = (".csv", ".tsv", ".jsonl", ".parquet")) -> None:
@@ -52,13 +52,15 @@ def write_table(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
                 yield _delimited_writer(path, file, columns, separator) if separator else _json_writer(file, columns)
 
 
-def in_batches(rows: Iterable[T], cells_of: Callable[[T], Iterable[object]], most_rows: int) -> Iterator[list[T]]:
-    """A batch also ends at about a million characters, so that long texts take no more memory than short ones."""
+def in_batches(
+    rows: Iterable[T], cells_of: Callable[[T], Iterable[object]], most_rows: int, most_chars: int = 1_000_000
+) -> Iterator[list[T]]:
+    """A batch also ends once it has `most_chars` characters, so that long texts take no more memory than short ones."""
     batch, chars = [], 0
     for row in rows:
         batch.append(row)
         chars += sum(len(cell_text(cell)) for cell in cells_of(row))
-        if len(batch) == most_rows or chars >= _CHARS_IN_A_BATCH:
+        if len(batch) == most_rows or chars >= most_chars:
             yield batch
             batch, chars = [], 0
     if batch:
@@ -135,17 +137,13 @@ def _delimited_writer(path: Path, stream: TextIO, columns: Sequence[str], separa
         texts = [_make_inert(cell_text(cell)) for _, cell in zip(columns, cells, strict=True)]
         fields = ['"' + text.replace('"', '""') + '"' if needs_quotes.search(text) else text for text in texts]
         row = separator.join(fields) or '""'
-        if separator == "\t" and len(lines := re.split("[\r\n]", row)) > 1:
-            _refuse_if_ambiguous(path, lines, len(columns))
+        lines = re.split("[\r\n]", row) if separator == "\t" else [row]
+        if len(lines) > 1 and are_whole_rows([lines[0], lines[-1]], separator, len(columns)):
+            raise UsageError(f"A text with a tab and a line break would be two rows in {path}. Write .csv or .jsonl.")
         stream.write(row + "\n")
 
     write(columns)
     return write
-
-
-def _refuse_if_ambiguous(path: Path, lines: list[str], width: int) -> None:
-    if are_whole_rows([lines[0], lines[-1]], "\t", width):
-        raise UsageError(f"A text with tabs and line breaks would read as two rows in {path}. Write .csv or .jsonl.")
 
 
 def _make_inert(text: str) -> str:

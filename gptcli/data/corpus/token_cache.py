@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,11 @@ from gptcli.data.tokenizer import Tokenizer, well_formed
 from gptcli.errors import RunError, UsageError
 from gptcli.system import progress
 from gptcli.system.files import cache_folder, fingerprint, read_json, replacing, with_checksum, write_json
+from gptcli.tables.writer import in_batches
 
 log = logging.getLogger(__name__)
 
-_BATCH_CHARS = 2_000_000
+_PIECES_IN_A_BATCH, _CHARS_IN_A_BATCH = 20_000, 2_000_000
 _SAMPLE_CHARS_PER_ENTRY, _LEAST_SAMPLE_CHARS = 2_000, 8_000_000
 
 
@@ -90,7 +91,8 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) ->
     opening, end = tokenizer.text_opening, tokenizer.end_of_text_id
     separator = opening if end is None or end in opening else (end, *opening)  # in OPT, one token does both
     counts, text_bytes = np.zeros(tokenizer.size, dtype=np.int64), 0
-    batches = _batches(corpus)
+    pieces = (piece for piece, _following in pairwise(corpus.pieces()))  # no separator after the last document
+    batches = in_batches(pieces, lambda piece: [piece], _PIECES_IN_A_BATCH, _CHARS_IN_A_BATCH)
     with (
         replacing(path) as scratch,
         scratch.open("wb") as file,
@@ -113,18 +115,6 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) ->
     shares = counts[counts > 0] / counts.sum()
     facts = {"tokens": int(counts.sum()), "text_bytes": text_bytes, "unigram_loss": float(-shares @ np.log(shares))}
     write_json(path.with_suffix(".json"), with_checksum(facts, path))
-
-
-def _batches(corpus: Corpus) -> Iterator[list[str | None]]:
-    batch: list[str | None] = []
-    size = 0
-    for piece in corpus.pieces():
-        if piece is not None and size >= _BATCH_CHARS:
-            yield batch
-            batch, size = [], 0
-        batch.append(piece)
-        size += 100 + len(piece or "")  # a short document costs more than its characters
-    yield batch[:-1]  # no separator after the last document
 
 
 def _sample(corpus: Corpus, most_chars: int) -> list[str]:
