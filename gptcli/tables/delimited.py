@@ -13,7 +13,7 @@ from gptcli.system.windows import command_line
 from gptcli.tables.cells import BEFORE_FORMULA, MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
 from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, numbered_columns, sample_rows, table_of_rows
 from gptcli.tables.table import Table
-from gptcli.tables.text import TABLE_SUFFIXES, open_text
+from gptcli.tables.text import content_suffix, open_text, table_suffix
 from gptcli.tables.tsv import split_tsv
 
 _SEPARATORS = ",;\t|"
@@ -27,13 +27,9 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)  # Exce
 
 
 def open_delimited(
-    path: Path,
-    reading: Reading,
-    suffix: str,
-    header: Sequence[str] | None,
-    quotes_are_text: bool,
-    expect: Sequence[str],
+    path: Path, reading: Reading, header: Sequence[str] | None, quotes_are_text: bool, expect: Sequence[str]
 ) -> Table:
+    suffix = content_suffix(path)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     with open_text(path, reading.encoding) as stream:
         start = stream.read(65_536)
@@ -72,7 +68,7 @@ def open_delimited(
     width = len(header) if header else sample[find_header(sample, expect)].extent if sample else 0
     table: Table = table_of_rows(path, lambda: split(separator, width), sample, header, expect, separator)
     table.decimal_comma_likely = separator == ";"
-    table.separator_doubt = _separator_doubt(start, separator, may_be_spaces=suffix not in TABLE_SUFFIXES)
+    table.separator_doubt = _separator_doubt(start, separator, may_be_spaces=not table_suffix(path))
     return table
 
 

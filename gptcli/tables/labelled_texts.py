@@ -8,7 +8,7 @@ from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 from gptcli.tables.table import Row, Table
-from gptcli.tables.text import TABLE_SUFFIXES, content_suffix, detect_encoding, open_text
+from gptcli.tables.text import detect_encoding, open_text, table_suffix
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+?)(?:\s*,\s+|[;|]\s+|,(?=__label__)|\s+|$)")
 _LABEL_UP_TO_TAB = re.compile(r"__label__([^\t]+?)[ ,]*+(?:\t|$|(?=__label__))")
@@ -18,12 +18,12 @@ _SAMPLE_LINES = 100
 _START_CHARACTERS = 4_096
 
 
-def label_pattern(path: Path, reading: Reading, is_named_as_table: bool) -> re.Pattern[str] | None:
+def label_pattern(path: Path, reading: Reading) -> re.Pattern[str] | None:
     """Return what finds the labels, if the first lines of a file have them in a form that no text begins with."""
     with open_text(path, reading.encoding) as stream:
         starts = [stream.readline(MAX_FIELD_CHARACTERS)[:_START_CHARACTERS] for _ in range(_SAMPLE_LINES)]
     lines = list(filter(None, map(str.strip, starts)))
-    if is_named_as_table:  # so it is one, unless it has nothing but fastText's labels and a text
+    if table_suffix(path):  # so it is a table, unless it has nothing but fastText's labels and a text
         is_fasttext = all(_FASTTEXT_LABEL.match(line) and line.count("\t") < 2 for line in lines)
         return _fasttext_pattern(lines) if lines and is_fasttext and not reading.no_header else None
     if 2 * sum(bool(_FASTTEXT_LABEL.search(line)) for line in lines) > len(lines):
@@ -56,7 +56,7 @@ def open_labelled_lines(path: Path, reading: Reading, pattern: re.Pattern[str]) 
 def open_class_folders(path: Path, reading: Reading) -> Table:
     names = sorted(file.relative_to(path) for file in path.glob("*/**/*") if file.is_file())
     names = [name for name in names if not any(map(_is_hidden, name.parts))]
-    if not names or any(content_suffix(name) in TABLE_SUFFIXES for name in names):
+    if not names or any(map(table_suffix, names)):
         raise UsageError(f"{path} does not hold a folder of text files for each class. Name such a folder, or a file.")
     if deep := next((name for name in names if len(name.parts) > 2), None):
         raise UsageError(
@@ -71,7 +71,7 @@ def open_class_folders(path: Path, reading: Reading) -> Table:
                 continue
             if not reading.encoding and not encoding.startswith("utf"):
                 table.note(f"{path}: read some files as {encoding}. If letters come out wrong, name the --encoding.")
-            with open_text(path / name, reading.encoding) as stream:
+            with open_text(path / name, encoding) as stream:
                 text = stream.read()
             yield Row(number, {"text": text, "label": name.parts[0]}, str(name))
 

@@ -12,14 +12,7 @@ from gptcli.tables.delimited import open_delimited
 from gptcli.tables.json_objects import open_json
 from gptcli.tables.labelled_texts import label_pattern, open_class_folders, open_labelled_lines
 from gptcli.tables.table import Table
-from gptcli.tables.text import (
-    HOW_TO_NAME_AN_ENCODING,
-    TABLE_SUFFIXES,
-    content_suffix,
-    guessed_code_page,
-    open_binary,
-    open_text,
-)
+from gptcli.tables.text import HOW_TO_NAME_AN_ENCODING, content_suffix, guessed_code_page, open_binary, open_text
 from gptcli.tables.typed import open_in_memory, open_parquet, open_xlsx
 
 Rows = str | Path | Iterable[Any]  # a file, a folder of classes, a list, a DataFrame or a Dataset
@@ -69,10 +62,10 @@ def _open_file(
         start = stream.read(4_096)
     if suffix in (".json", ".jsonl", ".ndjson") or (re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', start) and not header):
         table = open_json(path, reading)
-    elif not (header or reading.separator) and (pattern := label_pattern(path, reading, suffix in TABLE_SUFFIXES)):
+    elif not (header or reading.separator) and (pattern := label_pattern(path, reading)):
         table = open_labelled_lines(path, reading, pattern)
     else:
-        table = open_delimited(path, reading, suffix, header, quotes_are_text, expect)
+        table = open_delimited(path, reading, header, quotes_are_text, expect)
     if not reading.encoding and (code_page := guessed_code_page(path)):
         table.note(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
     return table

@@ -18,7 +18,7 @@ import chardet
 from gptcli.errors import UsageError
 from gptcli.system.files import refuse_lfs_pointer
 
-TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
+_TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx"}
 HOW_TO_NAME_AN_ENCODING = "If its letters come out wrong, name the right one with --encoding."
 _SAMPLE_BYTES = 65_536
 # Unicode, and the code pages that Windows saves in. Among all that chardet knows, a lone ’ passes for MacRoman.
@@ -33,6 +33,12 @@ def unpacked_name(path: Path) -> Path:
 def content_suffix(path: Path) -> str:
     """Return the suffix of what a file holds, in lower case: ".csv" for both a.CSV and a.csv.gz."""
     return unpacked_name(path).suffix.lower()
+
+
+def table_suffix(path: Path) -> str:
+    """Return the suffix of a file that is named as a table, and "" for any other."""
+    suffix = content_suffix(path)
+    return suffix if suffix in _TABLE_SUFFIXES else ""
 
 
 def detect_encoding(path: Path) -> str | None:

@@ -20,14 +20,7 @@ from gptcli.system import hub, progress
 from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, refuse_lfs_pointer
 from gptcli.tables import cell_text, fold, open_table, write_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS, excerpt
-from gptcli.tables.text import (
-    HOW_TO_NAME_AN_ENCODING,
-    TABLE_SUFFIXES,
-    content_suffix,
-    detect_encoding,
-    guessed_code_page,
-    open_text,
-)
+from gptcli.tables.text import HOW_TO_NAME_AN_ENCODING, detect_encoding, guessed_code_page, open_text, table_suffix
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +75,14 @@ class Corpus:
 
     def has_line(self, text: str) -> bool:
         """Tell whether one of the first few text files has, near its start, a line that holds only this."""
-        files = islice((path for path in map(Path, self.files) if not _is_table(path)), 5)
+        files = islice((path for path in map(Path, self.files) if not table_suffix(path)), 5)
         return any(text in next(_blocks_of_file(path, self.reading.encoding), "").split("\n") for path in files)
 
     def _documents(self) -> Iterator[Iterable[str]]:
         if not self.files and not self.datasets:
             yield from map(_blocks_of, builtin_text.corpus_documents())
         for path in map(Path, self.files):
-            if _is_table(path):
+            if table_suffix(path):
                 table = open_table(path, self.reading, expect=[self.text_column or "text"])
                 column = _text_column(table.columns, self.text_column, str(path))
                 yield from (_blocks_of(_as_text(row.cells.get(column), column, str(path))) for row in table.rows())
@@ -150,7 +143,7 @@ def find_corpus(
         log.warning(f"{repeats:,} of the files repeat another, and are read once, so that held-out text stays unseen.")
     shards = [shard["filename"] for name in datasets for shard in _load_dataset(name).cache_files]
     # The same bytes give other text as a table than as plain text.
-    of_files = [content + _table_suffix(Path(file)) for content, file in by_content.items()]
+    of_files = [content + table_suffix(Path(file)) for content, file in by_content.items()]
     contents = [*of_files, *_fingerprints(shards)] if sources else builtin_text.corpus_documents()
     size = sum(Path(file).stat().st_size for file in chain(by_content.values(), shards))
     changed = reading.model_dump(exclude_defaults=True)
@@ -173,7 +166,7 @@ def _say_code_pages(files: Iterable[str]) -> tuple[str, ...]:
     """Name the first file in each code page. JSON and the typed tables are Unicode by their standards."""
     first_file: dict[str, Path] = {}
     for path in map(Path, files):
-        if _table_suffix(path) in ("", ".csv", ".tsv") and (code_page := guessed_code_page(path)):
+        if table_suffix(path) in ("", ".csv", ".tsv") and (code_page := guessed_code_page(path)):
             first_file.setdefault(code_page, path)
     for code_page, path in first_file.items():
         log.info(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
@@ -209,7 +202,7 @@ def _files_in(folder: Path, text_column: str | None, reading: Reading) -> list[s
 
 def _is_metadata(path: Path, text_column: str | None, reading: Reading) -> bool:
     """Tell whether a small table has no text, as an index beside a folder's books has none."""
-    if not _is_table(path) or path.stat().st_size > _LARGEST_METADATA_BYTES:
+    if not table_suffix(path) or path.stat().st_size > _LARGEST_METADATA_BYTES:
         return False
     try:
         columns = open_table(path, reading, expect=[text_column or "text"]).columns
@@ -218,22 +211,13 @@ def _is_metadata(path: Path, text_column: str | None, reading: Reading) -> bool:
     return _find_text_column(columns, text_column) is None
 
 
-def _table_suffix(path: Path) -> str:
-    suffix = content_suffix(path)
-    return suffix if suffix in TABLE_SUFFIXES else ""
-
-
-def _is_table(path: Path) -> bool:
-    return bool(_table_suffix(path))
-
-
 def _is_unreadable(path: Path, reading: Reading) -> bool:
     refuse_lfs_pointer(path)
-    return not _is_table(path) and not reading.encoding and detect_encoding(path) is None
+    return not table_suffix(path) and not reading.encoding and detect_encoding(path) is None
 
 
 def _has_file_suffix(path: Path) -> bool:
-    return _is_table(path) or path.suffix.lower() in (".txt", ".gz", ".xz", ".bz2", ".zst", ".md", ".raw")
+    return bool(table_suffix(path)) or path.suffix.lower() in (".txt", ".gz", ".xz", ".bz2", ".zst", ".md", ".raw")
 
 
 def _load_dataset(source: str) -> hub.Dataset:

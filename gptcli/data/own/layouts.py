@@ -102,8 +102,7 @@ def describe_layout(layout: Layout) -> str:
 
 def name_unused_columns(table: Table, layout: Layout) -> None:
     """A column of a few values may say that some rows are rejected, or are for testing, so that is a warning."""
-    used = {*layout.text_columns, layout.label_column, *layout.choice_columns, *layout.label_columns}
-    used |= set(layout.labels if layout.multi_label == "columns" else ())
+    used = {*layout.text_columns, *layout.choice_columns, *layout.columns_with_labels}
     values = {name: set[str]() for name in table.columns if name not in used}
     for row in table.rows() if values else ():
         for name, seen in values.items():

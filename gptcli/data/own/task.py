@@ -68,9 +68,9 @@ def _open(source: Rows, reading: Reading, expect: list[str]) -> Table:
 
 def _agrees(flags: FileFlags, layout: Layout) -> bool:
     """Tell whether the flags ask for nothing other than the layout has."""
-    label_columns = layout.labels if layout.multi_label == "columns" else layout.label_columns or [layout.label_column]
-    named = (flags.text_columns, flags.label_column, flags.choice_columns)
-    for given, stored in zip(named, (layout.text_columns, label_columns, layout.choice_columns), strict=True):
+    given_columns = (flags.text_columns, flags.label_column, flags.choice_columns)
+    stored_columns = (layout.text_columns, layout.columns_with_labels, layout.choice_columns)
+    for given, stored in zip(given_columns, stored_columns, strict=True):
         if given and list(map(fold, given)) != list(map(fold, stored)):
             return False
     is_same_kind = flags.multi_label == bool(layout.multi_label) and (layout.regression or not flags.regression)

@@ -82,3 +82,8 @@ class Layout(Record):
     label_columns: list[str] = []
     label_separator: str | None = None
     reading: Reading = Reading()
+
+    @property
+    def columns_with_labels(self) -> list[str]:
+        """The 0/1 column of each label, or else the one column that holds a row's labels."""
+        return self.label_columns or (self.labels if self.multi_label == "columns" else [self.label_column])

@@ -90,8 +90,7 @@ def read_items(table: Table, row: Row, column: str, separator: str | None) -> li
 def label_set_reader(table: Table, layout: Layout) -> Callable[[Row], tuple[int, ...]]:
     """Return what reads a row's 0 or 1 for each label."""
     form, count, positions = layout.multi_label, len(layout.labels), label_positions(layout.labels)
-    names = layout.label_columns or (layout.labels if form == "columns" else [layout.label_column])
-    columns = [table.column(name, "--label-column") for name in names]
+    columns = [table.column(name, "--label-column") for name in layout.columns_with_labels]
     separator = " " if form == "words" else layout.label_separator
 
     def to_bits(row: Row, items: list[str]) -> tuple[int, ...]:
