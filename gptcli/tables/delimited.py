@@ -16,7 +16,6 @@ from gptcli.tables.table import Table
 from gptcli.tables.text import content_suffix, open_text, table_suffix
 from gptcli.tables.tsv import split_tsv
 
-_SEPARATORS = ",;\t|"
 _OPEN_QUOTE = (
     "a field opens with a quote mark but does not close with one. "
     'Put quotes around the whole field, and write each quote mark inside it twice ("").'
@@ -29,32 +28,32 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)  # Exce
 def open_delimited(
     path: Path, reading: Reading, header: Sequence[str] | None, quotes_are_text: bool, expect: Sequence[str]
 ) -> Table:
-    suffix = content_suffix(path)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     with open_text(path, reading.encoding) as stream:
         start = stream.read(65_536)
     declared = _SEPARATOR_LINE.match(start)
+    suffix = content_suffix(path)
+    is_tsv = suffix in (".tsv", ".tab")
     if named := reading.separator or (declared and declared[1]):
         separators = [named]
-    elif suffix in (".tsv", ".tab"):
-        separators = list("\t" if quotes_are_text or "\t" in start.partition("\n")[0] else "\t,;|")
-    elif reading.no_header and suffix != ".csv":  # Tabs win a tie, so that quote marks never join plain lines.
-        separators = list("\t,;|")
+    elif is_tsv and (quotes_are_text or "\t" in start.partition("\n")[0]):
+        separators = ["\t"]
+    elif is_tsv or (reading.no_header and suffix != ".csv"):
+        separators = list("\t,;|")  # Tabs win a tie, so that quote marks never join plain lines.
     else:
-        separators = list(_SEPARATORS)
+        separators = list(",;\t|")
 
     def split(separator: str, width: int | None) -> Iterator[RawRow]:
-        rows = split_lines(separator, width)
-        return map(_without_apostrophes, rows) if _OUR_HEADER.match(start) else rows
-
-    def split_lines(separator: str, width: int | None) -> Iterator[RawRow]:
         lines = _read_lines(path, reading.encoding, skip_first=bool(declared))
+        rows: Iterator[RawRow]
         if separator == " ":  # a label, and then the text with all its spaces
-            return (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
-        if separator not in (",", ";", "|"):
-            return split_tsv(lines, separator, width, quotes_are_text, lambda text: table.note(f"{path}, {text}"))
-        spaces_before_quotes = re.search(re.escape(separator) + r' +"(?!")', start)
-        return _split_csv(lines, separator, bool(spaces_before_quotes))
+            rows = (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
+        elif separator in (",", ";", "|"):
+            spaces_before_quotes = re.search(re.escape(separator) + r' +"(?!")', start)
+            rows = _split_csv(lines, separator, bool(spaces_before_quotes))
+        else:
+            rows = split_tsv(lines, separator, width, quotes_are_text, lambda text: table.note(f"{path}, {text}"))
+        return map(_without_apostrophes, rows) if _OUR_HEADER.match(start) else rows
 
     samples = {separator: _sample(split(separator, None), reading.no_header) for separator in separators}
     if reading.no_header:
@@ -144,10 +143,10 @@ def _rank_without_header(sample: list[RawRow], separator: str) -> tuple[float, .
     if not sample:
         return ()
     width = len(_numbered_columns(sample))
-    alike = sum(row.extent <= width <= len(row.cells) for row in sample)
-    splits = width > 1 and alike > 0.8 * len(sample)
+    alike = [row for row in sample if row.extent <= width <= len(row.cells)]
+    splits = width > 1 and len(alike) > 0.8 * len(sample)
     is_punctuation = all(any(cell_text(cell).startswith(" ") for cell in row.cells[1:]) for row in sample)
-    return splits, alike, splits and separator == "\t", not is_punctuation, width
+    return splits, _count_lines(alike), splits and separator == "\t", not is_punctuation, width
 
 
 def _rank(sample: list[RawRow], header: Sequence[str] | None, expect: Sequence[str]) -> tuple[float, ...]:
@@ -159,7 +158,12 @@ def _rank(sample: list[RawRow], header: Sequence[str] | None, expect: Sequence[s
     position = find_header(sample, expect)
     top = sample[position]
     width = len(top.cells)
-    alike = sum(top.extent <= len(row.cells) and row.extent <= width for row in sample[position:])
+    alike = [row for row in sample[position:] if top.extent <= len(row.cells) and row.extent <= width]
     named = len(set(map(fold, expect)).intersection(top.filled))
     # Commas in the texts of a semicolon file can look regular, but then the real header passes for a title.
-    return named, width > 1, alike, -position, width
+    return named, width > 1, _count_lines(alike), -position, width
+
+
+def _count_lines(rows: list[RawRow]) -> int:
+    """Rows would be no fair measure, as a wrong separator makes a row of each line of a quoted text."""
+    return len(rows) + sum(cell_text(cell).count("\n") for row in rows for cell in row.cells)

@@ -489,8 +489,3 @@ def test_a_file_that_gptcli_wrote_reads_back_without_its_apostrophes(columns):
             write([*row.cells.values(), "+ve"][: len(columns)])
     assert "'+ve" in Path("out.csv").read_text()
     assert read_labelled(task, "out.csv", FileFlags())[1] == read_labelled(task, "a.csv", FileFlags())[1]
-
-
-def test_a_tsv_with_a_tab_in_its_header_has_no_other_separator():
-    table = open_table(lines("a.tsv", ["id\ttext", '1\t"', ';||"', '2\t"', '||;"']))
-    assert [row.cells["text"] for row in table.rows()] == ["\n;||", "\n||;"]

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptcli.errors import UsageError
+from gptcli.settings import Reading
 from gptcli.tables import cell_text, open_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 
@@ -114,6 +115,29 @@ def test_a_given_header_takes_no_row(table_of):
 def test_stray_quotes_in_a_tsv_never_merge_rows(table_of):
     rows = [['"Opens', "1"], ["plain", "0"], ['closes"', "1"], ['"Half" quoted', "0"], ['"never closed', "1"]]
     assert texts(table_of("a.tsv", "\n".join(map("\t".join, [COLUMNS, *rows])))) == rows
+
+
+@pytest.mark.parametrize("text", ["\n;||", "\n||;", "sizes\na|b|c\n1|2|3\n4|5|6", "code\nx = 1; y = 2\nz = 3; w = 4"])
+@pytest.mark.parametrize(
+    ("name", "separator", "above"),
+    [
+        ("a.tsv", "\t", ""),
+        ("a.tsv", "\t", "\n"),
+        ("a.tsv", "\t", "Exported in May\n\n"),
+        ("a.txt", "\t", ""),
+        ("a.csv", ",", ""),
+        ("a.tsv", ",", ""),
+    ],
+)
+def test_marks_in_the_lines_of_a_quoted_text_are_no_separator(table_of, name, separator, above, text):
+    rows = [[str(number), text] for number in range(5)]
+    table = table_of(name, above + delimited([["id", "said"], *rows], separator))
+    assert (table.columns, texts(table)) == (["id", "said"], rows)
+
+
+def test_a_table_inside_a_quoted_text_is_not_the_table_of_a_file_without_a_header(table_of):
+    rows = [[str(number), "sizes" + "\n1|2|3" * 10] for number in range(5)]
+    assert texts(table_of("a.csv", delimited(rows), reading=Reading(no_header=True))) == rows
 
 
 def test_quote_modes(table_of):
