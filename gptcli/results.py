@@ -271,11 +271,6 @@ def mean_of_all(values: list[float | None]) -> float | None:
     return sum(known) / len(known) if len(known) == len(values) else None
 
 
-def metric_scale(name: str) -> int:
-    """Fractions are shown × 100. An error stays in the targets' own unit."""
-    return find_metric(name).scale
-
-
 def can_be_averaged(metrics: list[str]) -> bool:
     """Fractions can. An error has the unit of its own task's targets."""
     return len(metrics) == 1 or all(find_metric(name).is_fraction for name in metrics)

@@ -1,13 +1,10 @@
 """gptcli ablate"""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Output, literal
+from gptcli.cli.terminal import Output, literal, table
 
 if TYPE_CHECKING:
     from gptcli.results import AblateResult
@@ -56,13 +53,13 @@ def run(flags: o.Flags) -> Output:
     return output_of(*run_studies(StudyRequest.of_flags(flags)))
 
 
-def output_of(result: AblateResult, report: Report | None) -> Output:
+def output_of(result: "AblateResult", report: "Report | None") -> Output:
     failed = sum(cell.status == "failed" for cell in result.cells)
     failure = f"{failed} score(s) failed; the report says why. The same command tries them again." if failed else None
     return Output(result, _summary(report) if report else [], failure)
 
 
-def _summary(report: Report) -> list[Any]:
+def _summary(report: "Report") -> list[Any]:
     items: list[Any] = ["", literal(report.title, "bold"), *report.about]
     if report.findings:
         items += ["", table(report.findings.header, report.findings.rows, report.findings.left), "", *report.caveats]

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Output
+from gptcli.cli.terminal import Output, table
 
 EXAMPLES = ("gptcli check", "gptcli check --device cuda:1 --out check.json")
 OPTIONS = {

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Output
+from gptcli.cli.terminal import Output, table
 
 EXAMPLES = ("gptcli compare runs/rte runs/rte-lora", "gptcli compare runs/a runs/b --file labelled.csv")
 OPTIONS = {
@@ -23,17 +22,13 @@ def run(flags: o.Flags) -> Output:
     from gptcli.results import format_interval, format_metric
 
     result = compare(**flags)
-    values = {flags["run_a"]: result.a, f"{flags['run_b']} ": result.b, "The second less the first": result.difference}
-    rows = [[name, format_metric(result.metric, value)] for name, value in values.items()]
+    values = [(flags["run_a"], result.a), (flags["run_b"], result.b), ("The second less the first", result.difference)]
+    rows = [[name, format_metric(result.metric, value)] for name, value in values]
     verdict = "These examples are too few for an interval."
     if result.low is not None and result.high is not None:
-        finding = (
-            "so chance can explain it"
-            if result.low <= 0 <= result.high
-            else "so the choice of examples does not explain it"
-        )
+        spans_zero = result.low <= 0 <= result.high
+        finding = "so chance can explain it" if spans_zero else "so the choice of examples does not explain it"
         verdict = f"Its 95% interval is {format_interval(result.metric, (result.low, result.high))}, {finding}."
     header = [f"{result.split}, {result.examples:,} examples", result.metric]
-    return Output(
-        result, [table(header, rows), "", verdict, "Another seed would differ again: `gptcli ablate` covers that."]
-    )
+    caveat = "Another seed would differ again: `gptcli ablate` covers that."
+    return Output(result, [table(header, rows), "", verdict, caveat])

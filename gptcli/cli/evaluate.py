@@ -1,28 +1,16 @@
 """gptcli eval"""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from rich.console import RenderableType
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import class_report, describe_split, score_report, table
 from gptcli.cli.terminal import Output
 from gptcli.errors import UsageError
-
-if TYPE_CHECKING:
-    from gptcli.results import TextScore, ZeroShotResult
 
 EXAMPLES = (
     "gptcli eval runs/rte",
     "gptcli eval runs/reviews --file labelled.csv",
     "gptcli eval runs/pretrain --text book.txt",
     "gptcli eval openai-community/gpt2 --zero-shot",
-)
-THRESHOLD = o.option(
-    float, "X", "The probability needed by the second of two classes, by a label of a set, or else by any answer."
 )
 OPTIONS = {
     "model": o.argument(str, "A run folder. With --text or --zero-shot, any language model."),
@@ -33,7 +21,7 @@ OPTIONS = {
     "max_examples": o.MAX_EXAMPLES,
     "out": o.option(Path, "DIR", "For submission files. Default: MODEL/submission."),
     "mistakes": o.option(Path, "FILE", "Write the wrong rows, the most confident first."),
-    "threshold": THRESHOLD,
+    "threshold": o.THRESHOLD,
     "picture": o.option(Path, "FILE", "Draw precision against recall, as a .png."),
     "overwrite": o.switch("--overwrite", "Replace a file that is not an earlier output of the same kind."),
     **o.panel(o.OWN_FILE, file=o.option(Path, "FILE", "A labelled file to score.")),
@@ -62,6 +50,7 @@ def run(flags: o.Flags) -> Output:
     mode = f"--{asked[0].replace('_', '-')}" if asked else "scoring a split"
     if stray := sorted(flags.keys() - {"model", *o.DEVICE, *_FLAGS_OF_MODE[mode]}):
         raise UsageError(f"--{stray[0].replace('columns', 'column').replace('_', '-')} does not go with {mode}.")
+    from gptcli.cli.score_tables import class_report, score_report, text_report, zero_shot_report
     from gptcli.jobs.evaluate import evaluate
     from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot
 
@@ -70,37 +59,12 @@ def run(flags: o.Flags) -> Output:
         if others:
             raise UsageError("--text reads one field. Give --text-column once.")
         of_text = evaluate_text(text_column=column, **flags)
-        return Output(of_text, _text_report(of_text))
+        return Output(of_text, text_report(of_text))
     if flags.pop("zero_shot", False):
         zero_shot = evaluate_zero_shot(**flags)
-        return Output(zero_shot, _zero_shot_report(zero_shot))
+        return Output(zero_shot, zero_shot_report(zero_shot))
     score = evaluate(**flags)
     report = score_report(score) + class_report(score)
     if "picture" in flags:
         report += [f"\nPrecision against recall: {flags['picture']}"]
     return Output(score, report)
-
-
-def _text_report(result: TextScore) -> list[RenderableType]:
-    rows = [[name, "-" if value is None else f"{value:,.4f}"] for name, value in result.metrics.items()]
-    return ["", table(["Metric", f"{result.tokens:,} tokens, context {result.context}, stride {result.stride}"], rows)]
-
-
-def _zero_shot_report(result: ZeroShotResult) -> list[RenderableType]:
-    from gptcli.results import format_interval, format_metric, interval_of
-
-    rows = [
-        [
-            score.task,
-            describe_split(score),
-            name,
-            format_metric(name, value),
-            format_interval(name, interval_of(score, name)),
-            format_metric(name, score.baseline.get(name)),
-        ]
-        for score in result.tasks
-        for name, value in score.metrics.items()
-    ]
-    notes = [f"{score.task}: {score.truncated:,} examples were truncated." for score in result.tasks if score.truncated]
-    notes += [f"{score.task}: the same answer to every example." for score in result.tasks if score.predicts_one_class]
-    return ["", table(["Task", "Split", "Metric", "Zero-shot", "95% interval", "Chance"], rows, left=3), *notes]

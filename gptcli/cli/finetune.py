@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import class_report, score_report, table
-from gptcli.cli.terminal import Output, literal, next_step
+from gptcli.cli.terminal import Output, literal, next_step, table
 
 if TYPE_CHECKING:
     from gptcli.results import DryRun, FinetuneResult
@@ -71,6 +70,8 @@ def _dry_run(plan: "DryRun") -> Output:
 
 
 def output_of(result: "FinetuneResult", is_own_file: bool) -> Output:
+    from gptcli.cli.score_tables import class_report, score_report
+
     size = f"{result.train_examples:,}"
     if result.train_examples < result.train_split_examples:
         size = f"a sample of {size} of the {result.train_split_examples:,}"

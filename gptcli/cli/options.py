@@ -40,8 +40,10 @@ OUT = option(Path, "DIR", "The run folder. The same command resumes it.")
 OVERWRITE = switch("--overwrite", "Replace a different or finished result.")
 DATA = option(Path, "DIR", "The task's folder, or one above it. Default: GPTCLI_DATA, ./data, the Hub.")
 MAX_EXAMPLES = option(int, "N", "Cap every split, with a fixed sample.", min=1)
-
 MAX_TRAIN_EXAMPLES = option(int, "N", "Cap the training split alone.", min=1)
+THRESHOLD = option(
+    float, "X", "The probability needed by the second of two classes, by a label of a set, or else by any answer."
+)
 TRAINING = panel(
     "Training",
     steps=option(int, "N", "Length in updates."),

@@ -9,9 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from gptcli.cli import options as o
-from gptcli.cli.evaluate import THRESHOLD
-from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Output, show
+from gptcli.cli.terminal import Output, show, table
 
 EXAMPLES = (
     "gptcli predict runs/reviews new.csv --out predictions.csv",
@@ -26,7 +24,7 @@ OPTIONS = {
     "labels": o.option(str, "A,B,C", "Sort into these classes by their names, with no training."),
     "out": o.option(Path, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
     "probabilities": o.switch("--probabilities", "Add a column for each class."),
-    "threshold": THRESHOLD,
+    "threshold": o.THRESHOLD,
     "overwrite": o.switch("--overwrite", "Replace a file that is not earlier predictions."),
     "batch_size": o.option(int, "N", "Most rows in memory at once. Default: 512."),
     **o.COLUMNS | o.READING | o.DEVICE,

@@ -1,16 +1,13 @@
 """gptcli recipes"""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Context, Typer
 
 from gptcli.cli import options as o
-from gptcli.cli.score_tables import table
-from gptcli.cli.terminal import Command, Group, job, literal, next_step, show, show_json
+from gptcli.cli.terminal import Command, Group, job, literal, next_step, show, show_json, table
 from gptcli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -44,9 +41,7 @@ def list_(context: Context, json: bool = o.OUTPUT["json"].info) -> None:
 def show_(
     context: Context,
     name: Name,
-    model: Annotated[
-        str | None, Option(metavar="M", help="Whose tokens to show. Default: runs/pretrain, if there.")
-    ] = None,
+    model: str = o.option(str, "M", "Whose tokens to show. Default: runs/pretrain, if there.").info,
     debug: bool = o.OUTPUT["debug"].info,
 ) -> None:
     """Show a recipe's settings and, for a task, one example as the model receives it."""
@@ -81,7 +76,7 @@ def copy(
         show(f"Wrote {file}.", next_step("gptcli", *_COMMAND_OF_KIND[kind], file))
 
 
-def _show_example(view: RecipeView) -> None:
+def _show_example(view: "RecipeView") -> None:
     tokens = f"in the tokens of {view.model}" if view.model else "in bytes, as there is no --model to take tokens from"
     show(f"\nThe example as the model receives it, {tokens}:")
     for sequence in view.sequences:

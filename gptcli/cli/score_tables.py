@@ -1,32 +1,14 @@
-"""Scores as a user reads them."""
+"""Scores as a user reads them. A command imports this only once it runs, as `--help` needs no result types."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from rich import box
 from rich.console import RenderableType
-from rich.table import Table
 
-from gptcli.cli.terminal import literal
-
-if TYPE_CHECKING:
-    from gptcli.results import Score
+from gptcli.cli.terminal import literal, table
+from gptcli.results import Score, TextScore, ZeroShotResult, format_interval, format_metric, interval_of
 
 _MOST_CLASSES_SHOWN, _WIDEST_MATRIX = 50, 12
 
 
-def table(header: list[str], rows: list[list[str]], left: int = 1) -> Table:
-    """The first `left` columns are words, and the rest are numbers."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for number, name in enumerate(header):
-        result.add_column(literal(name), justify="left" if number < left else "right", overflow="fold")
-    for row in rows:
-        result.add_row(*map(literal, row))
-    return result
-
-
-def describe_split(score: Score) -> str:
+def _describe_split(score: Score) -> str:
     if score.unanswered:
         return f"{score.split}, the {score.examples:,} answered of {score.examples + score.unanswered:,}"
     if score.examples < score.split_examples:
@@ -34,18 +16,35 @@ def describe_split(score: Score) -> str:
     return f"{score.split}, {score.examples:,} examples"
 
 
-def score_report(score: Score) -> list[RenderableType]:
-    from gptcli.results import format_interval, format_metric, interval_of
+def text_report(result: TextScore) -> list[RenderableType]:
+    rows = [[name, "-" if value is None else f"{value:,.4f}"] for name, value in result.metrics.items()]
+    return ["", table(["Metric", f"{result.tokens:,} tokens, context {result.context}, stride {result.stride}"], rows)]
 
+
+def zero_shot_report(result: ZeroShotResult) -> list[RenderableType]:
+    rows = []
+    for score in result.tasks:
+        for name, value in score.metrics.items():
+            interval = format_interval(name, interval_of(score, name))
+            chance = format_metric(name, score.baseline.get(name))
+            rows.append([score.task, _describe_split(score), name, format_metric(name, value), interval, chance])
+    notes = [f"{score.task}: {score.truncated:,} examples were truncated." for score in result.tasks if score.truncated]
+    notes += [f"{score.task}: the same answer to every example." for score in result.tasks if score.predicts_one_class]
+    return ["", table(["Task", "Split", "Metric", "Zero-shot", "95% interval", "Chance"], rows, left=3), *notes]
+
+
+def score_report(score: Score) -> list[RenderableType]:
     items: list[RenderableType] = [""]
     if score.metrics:
         baseline = "Always the mean" if "pearson" in score.metrics or "rmse" in score.metrics else "Majority class"
         columns = {
-            f"This model ({describe_split(score)})": score.metrics,
+            f"This model ({_describe_split(score)})": score.metrics,
             f"{baseline} ({score.split})": score.baseline,
         }
-        columns |= {f"Bag of words ({score.split})": score.bag_of_words} if score.bag_of_words else {}
-        columns |= {"Paper (test)": score.paper} if score.paper else {}
+        if score.bag_of_words:
+            columns[f"Bag of words ({score.split})"] = score.bag_of_words
+        if score.paper:
+            columns["Paper (test)"] = score.paper
         titles = {name: f"{name}, {count:,} examples" for name, count in score.metric_examples.items()}
         rows = [
             [titles.get(name, name), *(format_metric(name, values.get(name)) for values in columns.values())]
@@ -56,7 +55,7 @@ def score_report(score: Score) -> list[RenderableType]:
                 row[1] += f" (95%: {format_interval(name, interval)})"
         items += [table([score.task, *columns], rows)]
     else:
-        items += [f"{score.task} ({describe_split(score)}) has no labels, so there is no score."]
+        items += [f"{score.task} ({_describe_split(score)}) has no labels, so there is no score."]
     items += _against_bag_of_words(score)
     if score.unanswered:
         items += [
@@ -90,8 +89,6 @@ def class_report(score: Score) -> list[RenderableType]:
 
 
 def _classes_report(score: Score) -> list[RenderableType]:
-    from gptcli.results import format_metric
-
     if not score.classes:
         return []
     shown, names = score.classes[:_MOST_CLASSES_SHOWN], ("precision", "recall", "f1")
@@ -111,8 +108,6 @@ def _classes_report(score: Score) -> list[RenderableType]:
 
 def _threshold_report(score: Score) -> list[RenderableType]:
     """A row for each threshold. Two classes stand side by side, the one that the threshold is for first."""
-    from gptcli.results import format_metric
-
     if not score.thresholds:
         return []
     labels = list(dict.fromkeys(one.label for one in score.thresholds))
@@ -133,15 +128,10 @@ def _threshold_report(score: Score) -> list[RenderableType]:
 def _confidence_report(score: Score) -> list[RenderableType]:
     if score.calibration_error is None:
         return []
-    rows = [
-        [
-            f"{one.low:g} to {one.high:g}",
-            f"{one.examples:,}",
-            f"{100 * one.confidence:.1f}",
-            f"{100 * one.accuracy:.1f}",
-        ]
-        for one in score.confidence_bins
-    ]
+    rows = []
+    for one in score.confidence_bins:
+        percentages = [f"{100 * share:.1f}" for share in (one.confidence, one.accuracy)]
+        rows.append([f"{one.low:g} to {one.high:g}", f"{one.examples:,}", *percentages])
     header = [f"Confidence ({score.split})", "Examples", "Mean confidence", "Right"]
     gap = f"On average, confidence is {100 * score.calibration_error:.1f} points from how often the model is right."
     return ["", table(header, rows), gap]

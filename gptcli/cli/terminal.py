@@ -13,8 +13,10 @@ from datetime import timedelta
 from typing import Any, NamedTuple, TextIO
 
 import typer
+from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
 from rich.text import Text
 from typer.core import TyperCommand, TyperGroup
 
@@ -55,6 +57,16 @@ def is_main_process() -> bool:
 def literal(text: object, style: str = "") -> Text:
     """Users' text as text: no markup, and no escape sequences that a terminal would obey."""
     return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(text)), style=style)
+
+
+def table(header: list[str], rows: list[list[str]], left: int = 1) -> Table:
+    """The first `left` columns are words, and the rest are numbers."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, name in enumerate(header):
+        result.add_column(literal(name), justify="left" if number < left else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*map(literal, row))
+    return result
 
 
 def show(*items: RenderableType, stderr: bool = False) -> None:
