@@ -14,7 +14,7 @@ from gptcli.jobs.advice import advise_on_inputs, class_counts
 from gptcli.jobs.finetune_plan import FinetunePlan
 from gptcli.jobs.finetune_start import tokenizer_of
 from gptcli.results import DryRun
-from gptcli.training.cost import forward_flops, matmul_flops_per_second
+from gptcli.training.cost import forward_flops, matmul_flops_per_second, rough_share_of_peak
 from gptcli.training.schedule import length_in_steps
 
 _SHOWN, _MEASURED = 3, 500  # examples
@@ -58,7 +58,7 @@ def _seconds(plan: FinetunePlan, inputs: Inputs, steps: int) -> float:
     some = range(0, len(inputs), len(inputs) // _MEASURED + 1)
     tokens = float(np.mean(sizes_of(inputs, some, share_prefixes=True))) + inputs.prompt_start / settings.batch_size
     flops = passes * tokens * forward_flops(config, tokens, predicts_tokens=settings.lm_coef > 0)
-    return flops / (0.7 * matmul_flops_per_second(plan.hardware))
+    return flops / (rough_share_of_peak(config, plan.hardware) * matmul_flops_per_second(plan.hardware))
 
 
 def _label_in_words(task: Task, example: Example) -> str:

@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,7 @@ from gptcli.settings import FinetuneSettings
 from gptcli.studies.plan import Cell, Plan
 from gptcli.studies.work import Pretraining
 from gptcli.system.hardware import Hardware
-from gptcli.training.cost import (
-    forward_flops,
-    matmul_flops_per_second,
-    pretraining_tokens_per_second,
-    seconds_per_update,
-)
+from gptcli.training import cost
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +35,6 @@ _SECONDS_PER_RUN = 1.2  # for its metrics, picture and files
 _BYTES_SAVED_PER_SECOND = 1.5e8
 _PROBE_LENGTHS, _PROBE_EXAMPLES = range(16, 49), 3200
 _PROBE_SECONDS = 3  # a shared machine's speed wavers by a quarter from one second to the next
-# Narrow models spend their time outside the products, and the more so the faster those are.
-_WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
 
 
 @dataclass(frozen=True)
@@ -64,21 +58,24 @@ class Estimator:
 
     def __init__(self, hardware: Hardware, times_updates: bool = False) -> None:
         self._hardware, self._times_updates = hardware, times_updates
-        self._peak = matmul_flops_per_second(hardware)
         self._speeds: dict[object, Speed] = {}
         self._tokens_per_second: dict[str, float] = {}
         self._lengths: dict[object, tuple[float, float]] = {}
+
+    @cached_property
+    def _peak(self) -> float:
+        return cost.matmul_flops_per_second(self._hardware)
 
     def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
         settings = work.plan.settings
         by_epochs = (settings.epochs or 0) * work.plan.corpus.size_bytes / _CHARS_PER_TOKEN
         tokens = (settings.steps or 0) * settings.batch_size * settings.context or by_epochs
-        flops = 3 * tokens * forward_flops(config, settings.context, True)
+        flops = 3 * tokens * cost.forward_flops(config, settings.context, True)
         if not self._times_updates:
-            return Cost(flops, _SECONDS_PER_RUN + flops / self._rough(config).training)
+            return Cost(flops, _SECONDS_PER_RUN + flops / self._speed(config, None).training)
         key = settings.model_dump_json(exclude={"seed"})
         if key not in self._tokens_per_second:
-            measured = pretraining_tokens_per_second(config, settings, self._hardware, _PROBE_SECONDS)
+            measured = cost.pretraining_tokens_per_second(config, settings, self._hardware, _PROBE_SECONDS)
             self._tokens_per_second[key] = measured
         return Cost(flops, tokens / self._tokens_per_second[key])
 
@@ -108,7 +105,7 @@ class Estimator:
         if key not in self._lengths:
             self._lengths[key] = _length_and_copies(split, cell, self._tokenizer(cell))
         length, copies = self._lengths[key]
-        return copies * length * forward_flops(cell.start.config, length, predicts_tokens)
+        return copies * length * cost.forward_flops(cell.start.config, length, predicts_tokens)
 
     def _tokenizer(self, cell: Cell) -> Tokenizer | None:
         """A small vocabulary makes a text a third longer than the guess, so a measurement learns the real one."""
@@ -116,15 +113,10 @@ class Estimator:
             return cell.start.given.tokenizer
         return cell.start.pretraining.tokenizer() if cell.start.pretraining and self._times_updates else None
 
-    def _rough(self, config: GptcliConfig) -> Speed:
-        kind = self._hardware.device.type
-        half = _WIDTH_AT_HALF_PEAK.get(f"{kind} in {self._hardware.precision}", _WIDTH_AT_HALF_PEAK[kind])
-        rate = self._peak / (1 + half / config.n_embd)
-        return Speed(rate, rate)
-
     def _speed(self, config: GptcliConfig, lora: int | None) -> Speed:
         if not self._times_updates:
-            return self._rough(config)
+            rate = self._peak * cost.rough_share_of_peak(config, self._hardware)
+            return Speed(rate, rate)
         key = (config.shape_in_words, config.vocab_size, lora)
         if key not in self._speeds:
             self._speeds[key] = _measure(config, lora, self._hardware)
@@ -165,15 +157,15 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     inputs = Inputs(examples, "classification", tokenizer, shape.n_positions)
     shares = model.transformer.can_share_prefixes
     batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), settings.batch_size, 0, 0.5, shares)
-    for_one = seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, 1)
-    for_batch = seconds_per_update(model, batches, settings, hardware, _PROBE_SECONDS)
+    for_one = cost.seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, 1)
+    for_batch = cost.seconds_per_update(model, batches, settings, hardware, _PROBE_SECONDS)
     per_example = max(for_batch - for_one, for_batch / 10) / (settings.batch_size - 1)
 
     many = examples[: settings.batch_size * math.ceil(_PROBE_SECONDS / for_batch)]
     began = time.perf_counter()
     Predictor(model, tokenizer, shape.n_positions, hardware)(many)
-    scoring = sum(lengths[: len(many)]) * forward_flops(shape, length, False) / (time.perf_counter() - began)
-    training = 3 * length * forward_flops(shape, length, True) / per_example
+    scoring = sum(lengths[: len(many)]) * cost.forward_flops(shape, length, False) / (time.perf_counter() - began)
+    training = 3 * length * cost.forward_flops(shape, length, True) / per_example
     return Speed(training, scoring, max(for_one - per_example, 0), each_run)
 
 
@@ -205,14 +197,14 @@ def announce(plan: Plan) -> float:
             done[key] = estimator.cell(cell).seconds
         lines.setdefault(f"{title}, {cell.task.data.task.display_name}", []).append(key if is_new else None)
     if plan.choice and costs:  # its time was measured, and these are only its shares
-        whole = sum(cost.seconds for cost in costs.values()) + sum(done.values())
-        costs = {key: Cost(cost.flops, cost.seconds * plan.choice.seconds / whole) for key, cost in costs.items()}
+        whole = sum(one.seconds for one in costs.values()) + sum(done.values())
+        costs = {key: Cost(one.flops, one.seconds * plan.choice.seconds / whole) for key, one in costs.items()}
     log.info(f"Scale {Path(plan.scale_name).stem}: {plan.scale.description}")
     for title, keys in lines.items():
         new = [costs[key].seconds for key in keys if key is not None]
         todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"
         log.info(f"  {title}" + (f" ({todo})" if keys else ""))
-    seconds, flops = sum(cost.seconds for cost in costs.values()), sum(cost.flops for cost in costs.values())
+    seconds, flops = sum(one.seconds for one in costs.values()), sum(one.flops for one in costs.values())
     log.info(f"{len(costs)} runs to do, {flops:.1e} FLOPs. Estimated time here: {as_time(seconds)}.")
     return seconds
 

@@ -23,6 +23,8 @@ from gptcli.training.recovery import update_within_memory
 _LARGEST_PASS = {"cpu": 2**20, "mps": 2**22, "cuda": 2**26}
 _LEAST_TOKENS = 64
 _BYTES_PER_PARAMETER = 20  # gradient, two Adam moments, a low-precision copy, and temporaries
+# Narrow models spend their time outside the products, and the more so the faster those are.
+_WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
 
 
 def tokens_per_pass(model: Trainable, hardware: Hardware) -> int:
@@ -66,6 +68,13 @@ def matmul_flops_per_second(hardware: Hardware) -> float:
             (matrix @ matrix)[0, 0].item()
             times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)
+
+
+def rough_share_of_peak(config: GptcliConfig, hardware: Hardware) -> float:
+    """Guess how much of the matrix product's speed a model reaches, where there is no time to measure it."""
+    kind = hardware.device.type
+    half = _WIDTH_AT_HALF_PEAK.get(f"{kind} in {hardware.precision}", _WIDTH_AT_HALF_PEAK[kind])
+    return config.n_embd / (config.n_embd + half)
 
 
 def time_an_update(trainer: Trainer, patience_seconds: float) -> float:

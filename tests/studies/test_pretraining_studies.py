@@ -62,7 +62,7 @@ def test_another_tokenizer_is_compared_by_bytes_and_another_text_not_at_all(corp
 
 
 def test_minutes_shorten_every_pretraining_alike(corpus, monkeypatch):
-    monkeypatch.setattr("gptcli.studies.estimate.pretraining_tokens_per_second", lambda *given: 16 * 64 / 100)
+    monkeypatch.setattr("gptcli.training.cost.pretraining_tokens_per_second", lambda *given: 16 * 64 / 100)
     Path("mine.yaml").write_text("scale: micro\nvary: {pretraining.layers: [1, 2]}")
     cells = run_json("ablate", "mine.yaml", "--corpus", corpus, "--minutes", 12)["cells"]
     assert [json.loads(Path(cell["folder"], "run.json").read_text())["steps"] for cell in cells] == [3, 3]

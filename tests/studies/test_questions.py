@@ -85,7 +85,7 @@ def test_a_measured_plan_caps_training_alone(pretrained):
 
 def test_a_plan_counts_the_tokens_of_the_tokenizer_that_the_study_will_learn(corpus, monkeypatch):
     monkeypatch.setattr("gptcli.studies.estimate._measure", lambda *given: Speed(1e7, 1e15, 0, 0))
-    monkeypatch.setattr("gptcli.studies.estimate.pretraining_tokens_per_second", lambda *given: 1e9)
+    monkeypatch.setattr("gptcli.training.cost.pretraining_tokens_per_second", lambda *given: 1e9)
     write_task("a.csv", "classification", 4000)
     Path("mine.yaml").write_text("tasks: [a.csv]\nsettings: {lm_coef: 0}\n")
 
