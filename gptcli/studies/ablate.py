@@ -10,6 +10,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
 
+from gptcli.data.corpus.token_cache import tokenise
 from gptcli.errors import UsageError
 from gptcli.records import validate
 from gptcli.results import AblateResult
@@ -18,8 +19,9 @@ from gptcli.studies.estimate import announce
 from gptcli.studies.plan import Plan
 from gptcli.studies.report import write_report
 from gptcli.studies.report.document import Report, build_report, other_code_warning
-from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, read_study, spelt_out
+from gptcli.studies.request import StudyRecord, StudyRequest, command_of, plan_studies, spelt_out
 from gptcli.studies.runner import run_all, run_pretrainings, run_workers, stop_with_parent
+from gptcli.studies.work import Pretraining
 from gptcli.system import progress
 from gptcli.system.files import fingerprint
 from gptcli.system.interrupts import stopping_at_once
@@ -59,7 +61,7 @@ def ablate(
 
 def resume_study(folder: Path, **execution: Any) -> tuple[AblateResult, Report | None]:
     """Give the folder's latest command again. `execution` may change how it is carried out, such as the device."""
-    record = read_study(folder, [])
+    record = StudyRecord.read(folder)
     if record.request is None or record.started_in is None:
         raise UsageError(
             f"The study in {folder} is from a version that did not record its command. "
@@ -74,40 +76,40 @@ def resume_study(folder: Path, **execution: Any) -> tuple[AblateResult, Report |
 
 def run_studies(request: StudyRequest, is_worker: bool = False) -> tuple[AblateResult, Report | None]:
     """A dry run has no report."""
-    began = time.time()
-    plan, record = plan_studies(request), read_study(request.out, [])
+    record = StudyRecord.read(request.out)
+    plan = plan_studies(request, began=time.time())
     if request.minutes:
-        plan = _within_time(plan, request, record, 60 * request.minutes, began)
+        plan = _within_time(plan, request, record, 60 * request.minutes)
     plan.command = command_of(plan, request)
     seconds = announce(plan)
     if warning := other_code_warning(plan):
         log.warning(warning)
     if request.dry_run:
-        return build_report(plan, began).result.model_copy(update={"estimated_seconds": seconds}), None
+        return build_report(plan).result.model_copy(update={"estimated_seconds": seconds}), None
     if not is_worker:
         record.request, record.started_in = spelt_out(request, plan).model_dump(exclude_defaults=True), Path.cwd()
-        record.write(plan.out)
+        record.write(request.out)
     reported = 0.0
 
     def refresh_report() -> None:
         nonlocal reported
         if time.time() - reported > _REPORT_EVERY_SECONDS:
             try:
-                write_report(plan, began)
+                write_report(plan)
             except OSError as error:  # such as report.csv being open in a spreadsheet
                 log.warning(f"The report cannot be brought up to date just now: {error}")
             reported = time.time()
 
     refresh_report()
-    log.info(f"The report fills in as the study runs: {plan.out / 'report.html'}")
+    log.info(f"The report fills in as the study runs: {request.out / 'report.html'}")
     try:
         if request.workers > 1:
-            if plan.hardware.device.type == "cpu" and plan.cells():  # the cells wait for it, so it gets all the cores
-                run_pretrainings(plan, began)
-            run_workers(request, plan, began, refresh_report)
-        run_all(plan, began, refresh_report)
+            if plan.place.hardware.device.type == "cpu" and plan.cells():
+                run_pretrainings(plan)  # the cells wait for these, so they get all the cores
+            run_workers(request, plan, refresh_report)
+        run_all(plan, refresh_report)
     finally:
-        report = write_report(plan, began)
+        report = write_report(plan)
     return report.result, report
 
 
@@ -118,19 +120,20 @@ def work_quietly() -> None:
         run_studies(StudyRequest.model_validate_json(sys.argv[1]), is_worker=True)
 
 
-def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds: float, began: float) -> Plan:
+def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds: float) -> Plan:
     """Plan again, within the time. The same command takes the choice that the folder has recorded."""
-    key = _fingerprint_of_question(plan, seconds)
+    began, key = plan.place.began, _fingerprint_of_question(plan, seconds)
     if key not in record.choices:
         if not request.dry_run:  # this is hard to foretell, so it comes first, and the plan is for the time left
-            for work in plan.sources.pretrainings.values():
-                work.fill_token_cache()
+            for work in plan.works():
+                if isinstance(work, Pretraining) and not work.result():
+                    tokenise(work.plan.corpus, work.tokenizer())
         budget = Budget(plan, request.workers)
         budget.choose(seconds)  # the first choice measures the machine, which is time spent too
         record.choices[key] = budget.choose(max(seconds - (time.time() - began) - _SECONDS_TO_START, seconds / 2))
     choice = record.choices[key]
     with progress.quietly():
-        shorter = plan_studies(request, choice)
+        shorter = plan_studies(request, began, choice)
     if varied := [key for key in shorter.overruled() if key not in plan.overruled()]:
         raise UsageError(
             f"To keep to --minutes, every run would get the same {varied[0]}, which this study varies. "
@@ -151,16 +154,12 @@ def _within_time(plan: Plan, request: StudyRequest, record: StudyRecord, seconds
 
 def _fingerprint_of_question(plan: Plan, seconds: float) -> str:
     """It covers what the runs are, and not where or on what they are run."""
-    runs = {
-        model.start.pretraining.folder.name for model in plan.models() if model.is_scored and model.start.pretraining
-    }
+    scored = [model.start.pretraining for model in plan.models() if model.is_scored]
+    runs = {work.folder.name for work in scored if work}
     for cell in plan.cells():
         given, source = cell.start.given, cell.start.pretraining
         weights = given.fingerprint if given else source and source.folder.name
         data = [cell.scored_split(name).fingerprint for name in cell.splits]
-        runs.add(
-            fingerprint(
-                [cell.study.name, cell.task.name, data, weights, cell.settings.model_dump(exclude_defaults=True)]
-            )
-        )
+        settings = cell.settings.model_dump(exclude_defaults=True)
+        runs.add(fingerprint([cell.study.name, cell.task.name, data, weights, settings]))
     return fingerprint([seconds, plan.seeds, sorted(runs)])

@@ -19,7 +19,7 @@ _LEAST_SHARE_USED = 0.85
 class Budget:
     def __init__(self, plan: Plan, workers: int) -> None:
         self.plan, self._workers = plan, workers
-        self._estimator = Estimator(plan.hardware, times_updates=True)
+        self._estimator = Estimator(plan.place.hardware, times_updates=True)
         runs = [cell for cell in plan.cells() if not cell.start.why_unavailable and not cell.seed]
         self._cells = list({cell.run_key: cell for cell in runs}.values())  # of one seed
         self._models = [model.start for model in plan.models() if not model.start.why_unavailable]
@@ -31,7 +31,7 @@ class Budget:
         costs = [self._estimator.cell(cell, examples).seconds for cell in runs]
         counts = [1 if cell.study.zero_shot else seeds for cell in runs]
         rounds = math.ceil(sum(counts) / self._workers)  # in the last, some workers may have nothing to do
-        sharing_a_device = 1 if self.plan.hardware.device.type == "cuda" else self._workers
+        sharing_a_device = 1 if self.plan.place.hardware.device.type == "cuda" else self._workers
         return rounds * sharing_a_device * statistics.fmean(costs, counts)
 
     def choose(self, seconds: float) -> Choice:
@@ -117,13 +117,12 @@ class Budget:
                 sentences.append(f'"{claim.text}" cannot be answered: it {reason}.')
             elif not self._can_show(study, claim, affordable):
                 why = "the paper's difference is within the margin of error" if affordable else "none of its tasks fits"
-                doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
-                whole = (
-                    f" Its tasks in full, with three seeds, take about {as_time(self.seconds(needed, None, 3))}{doubt}."
-                    if needed
-                    else ""
-                )
-                sentences.append(f"{unlikely(claim.text)}: {why}.{whole}")
+                sentence = f"{unlikely(claim.text)}: {why}."
+                if needed:
+                    time = as_time(self.seconds(needed, None, 3))
+                    doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
+                    sentence += f" Its tasks in full, with three seeds, take about {time}{doubt}."
+                sentences.append(sentence)
         return sentences
 
     def _can_show(self, study: Study, claim: Claim, tasks: list[str]) -> bool:

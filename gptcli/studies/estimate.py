@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -138,13 +137,9 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     """Time a new model of this shape on one invented example and on a batch, which tells the fixed cost apart."""
     began, tokenizer = time.perf_counter(), Tokenizer.learn([], 257).with_task_tokens()
     settings = FinetuneSettings()
-    plain: dict[str, Any] = {
-        "vocab_size": max(shape.vocab_size, tokenizer.size),
-        "task_format": "classification",
-        "num_labels": 2,
-    }
-    body = {key: getattr(shape, key) for key in GptcliConfig.__annotations__ if key not in ("class_weights", *plain)}
-    model = GptcliForSequenceClassification(GptcliConfig(**body | plain))
+    body = {key: getattr(shape, key) for key in GptcliConfig.__annotations__ if key != "class_weights"}
+    body |= {"vocab_size": max(shape.vocab_size, tokenizer.size), "task_format": "classification", "num_labels": 2}
+    model = GptcliForSequenceClassification(GptcliConfig(**body))
     if lora:
         add_lora(model, lora, tokenizer.task_ids)
     seconds_to_save = 4 * model.num_parameters(only_trainable=True) / _BYTES_SAVED_PER_SECOND
@@ -157,7 +152,7 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
     inputs = Inputs(examples, "classification", tokenizer, shape.n_positions)
     shares = model.transformer.can_share_prefixes
     batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), settings.batch_size, 0, 0.5, shares)
-    for_one = cost.seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, 1)
+    for_one = cost.seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, _PROBE_SECONDS / 3)
     for_batch = cost.seconds_per_update(model, batches, settings, hardware, _PROBE_SECONDS)
     per_example = max(for_batch - for_one, for_batch / 10) / (settings.batch_size - 1)
 
@@ -171,7 +166,7 @@ def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed
 
 def announce(plan: Plan) -> float:
     """Log the cells with their estimated times, and return the total."""
-    estimator, cells = Estimator(plan.hardware), plan.cells()
+    estimator, cells = Estimator(plan.place.hardware), plan.cells()
     costs: dict[object, Cost] = {}
     done: dict[object, float] = {}
     lines: dict[str, list[object]] = {}
@@ -199,7 +194,7 @@ def announce(plan: Plan) -> float:
     if plan.choice and costs:  # its time was measured, and these are only its shares
         whole = sum(one.seconds for one in costs.values()) + sum(done.values())
         costs = {key: Cost(one.flops, one.seconds * plan.choice.seconds / whole) for key, one in costs.items()}
-    log.info(f"Scale {Path(plan.scale_name).stem}: {plan.scale.description}")
+    log.info(f"Scale {Path(plan.scale_name).stem}: {plan.sources.scale.description}")
     for title, keys in lines.items():
         new = [costs[key].seconds for key in keys if key is not None]
         todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"

@@ -1,7 +1,8 @@
 """Studies, a scale and flags become cells: one for each variant, task and seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,20 @@ from gptcli.data.own.task import name_of_file, read_task
 from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.errors import UsageError
+from gptcli.jobs.arguments import folders_beside
 from gptcli.jobs.evaluate_language_model import zero_shot_splits
 from gptcli.jobs.finetune_plan import plan_finetuning, split_to_score, splits_for
-from gptcli.records import as_list
+from gptcli.runs.models import StoredModel
 from gptcli.settings import FinetuneSettings, merge_layers, resolve
 from gptcli.studies.recipe import OwnFiles, Scale, Study, Variant
 from gptcli.studies.starts import ModelSources, StartingModel
-from gptcli.studies.work import Finetuning, Work, ZeroShotPlan, ZeroShotScoring, as_assignments
-from gptcli.system.hardware import Hardware
+from gptcli.studies.work import Finetuning, Words, Work, Workplace, ZeroShotScoring, as_assignments, as_flags
 
 
 @dataclass(frozen=True)
 class StudyTask:
     data: TaskData
-    flags: list[object]  # that name it on a command line
+    flags: Words  # that name it on a command line
 
     @property
     def name(self) -> str:
@@ -102,11 +103,9 @@ class Choice(BaseModel):
 
 @dataclass
 class Plan:
-    out: Path
+    place: Workplace
     scale_name: str
-    scale: Scale
     sources: ModelSources
-    hardware: Hardware
     overrides: dict[str, Any]
     seeds: int | None
     studies: list[tuple[Study, list[StudyTask]]]
@@ -126,6 +125,11 @@ class Plan:
         """Return the cells as they stand now. Finishing a pretraining gives more of them their work."""
         return [cell for study, tasks in self.studies if tasks for cell in self._cells_of(study, tasks)]
 
+    def works(self) -> list[Work]:
+        """Return each run once, as far as it can be planned yet."""
+        works = [*(model.start.pretraining for model in self.models()), *(cell.work for cell in self.cells())]
+        return list({work.folder: work for work in works if work}.values())
+
     def overruled(self) -> list[str]:
         """Return the settings that a variant asks for and does not get, as the command line has another value."""
         keys = []
@@ -138,25 +142,20 @@ class Plan:
         return list(dict.fromkeys(keys))
 
     def _seeds_of(self, study: Study) -> range:
-        return range(self.seeds or study.seeds or self.scale.seeds)
+        return range(self.seeds or study.seeds or self.sources.scale.seeds)
 
     def _cells_of(self, study: Study, tasks: list[StudyTask]) -> list[Cell]:
         cells = []
-        for variant in study.variants:
-            start = self.sources.start_of(study, variant)
-            for task in tasks:
-                overrides = self._overrides(study, variant, task)
-                settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
-                known = (study, variant, task, start, overrides, settings)
-                if study.zero_shot:
-                    zero_shot_splits(task.data, splits_to_score(study, task.data)[0], settings.max_examples)
-                    cells += [
-                        self._with_work(Cell(*known, step=step), path) for step, path in start.snapshots().items()
-                    ]
-                else:
-                    splits_for(task.data, settings)
-                    seeds = self._seeds_of(study)
-                    cells += [self._with_work(Cell(*known, seed=seed), start.folder) for seed in seeds]
+        for variant, task in product(study.variants, tasks):
+            start, overrides = self.sources.start_of(study, variant), self._overrides(study, variant, task)
+            settings, _ = resolve(FinetuneSettings, task.data.task.settings, overrides)
+            cell = Cell(study, variant, task, start, overrides, settings)
+            if study.zero_shot:
+                zero_shot_splits(task.data, cell.splits[0], settings.max_examples)
+                cells += [self._with_work(replace(cell, step=step), path) for step, path in start.snapshots().items()]
+            else:
+                splits_for(task.data, settings)
+                cells += [self._with_work(replace(cell, seed=seed), start.folder) for seed in self._seeds_of(study)]
         return cells
 
     def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
@@ -164,7 +163,9 @@ class Plan:
         # A layer that gives one length drops the others, so --epochs has to come along with --steps.
         keys = ["max_examples", "max_train_examples", *(["steps", "epochs"] if "steps" in self.overrides else [])]
         for_every_run = {key: value for key, value in self.overrides.items() if key in keys}
-        overrides = merge_layers(self.scale.settings, study.settings, self.overrides, variant.settings, for_every_run)
+        overrides = merge_layers(
+            self.sources.scale.settings, study.settings, self.overrides, variant.settings, for_every_run
+        )
         if study.zero_shot:
             return overrides
         # Every cell scores what any of the paper's studies asks for, so that they can share it.
@@ -176,31 +177,29 @@ class Plan:
             return cell
         key = repr((str(folder), cell.task.flags, cell.overrides, cell.seed, cell.splits))
         if key not in self._works:
-            self._works[key] = self._zero_shot(cell, folder) if cell.study.zero_shot else self._finetuning(cell, folder)
+            given = cell.start.given
+            model = given if given and given.folder == folder else self.sources.find_model(folder)
+            self._works[key] = self._zero_shot(cell, model) if cell.study.zero_shot else self._finetuning(cell, model)
         cell.work = self._works[key]
         return cell
 
-    def _finetuning(self, cell: Cell, folder: Path) -> Work:
-        model = cell.start.given or self.sources.find_model(folder)
+    def _finetuning(self, cell: Cell, model: StoredModel) -> Work:
         settings = cell.overrides | {"seed": cell.seed}
         command = ["gptcli", "finetune", *cell.task.flags, "--model", model.name]
         if cell.task.data.task.layout and "method" not in settings:  # with --train, the default is another
             command += ["--method", "paper"]
         command += as_assignments(settings, ["save_weights"])
-        return Finetuning(self.sources.place, plan_finetuning(cell.task.data, model, settings), command)
+        return Finetuning(self.place, plan_finetuning(cell.task.data, model, settings), command)
 
-    def _zero_shot(self, cell: Cell, folder: Path) -> Work:
+    def _zero_shot(self, cell: Cell, model: StoredModel) -> Work:
         cap = cell.settings.max_examples
         split, train = zero_shot_splits(cell.task.data, cell.splits[0], cap)
-        given = cell.start.given
-        model = given if given and given.folder == folder else self.sources.find_model(folder)
-        plan = ZeroShotPlan(model, cell.task.data.task, split, train, self.hardware)
         command = ["gptcli", "eval", model.name, "--zero-shot", *cell.task.flags, "--split", split.name]
-        if self.hardware.is_precision_named:  # under auto, a model may be scored in another
-            command += ["--precision", self.hardware.precision]
+        if self.place.hardware.is_precision_named:  # under auto, a model may be scored in another
+            command += ["--precision", self.place.hardware.precision]
         if cap:
             command += ["--max-examples", cap]
-        return ZeroShotScoring(self.sources.place, plan, command)
+        return ZeroShotScoring(self.place, model, cell.task.data.task, (split, train), command)
 
 
 def splits_to_score(study: Study, data: TaskData) -> list[str]:
@@ -243,12 +242,8 @@ def choose_tasks(
 
 def _locate(task: str | OwnFiles, data: str | Path | None) -> StudyTask:
     if isinstance(task, str):
-        found = TaskData.locate(find_task(task), data, [Path(task).parent] if Path(task).is_file() else [])
+        found = TaskData.locate(find_task(task), data, folders_beside(task))
         return StudyTask(found, ["--task", task, *(["--data", data or found.origin["data"]] if found.origin else [])])
     found = read_task(task.train, task.dev, task)
     found.task = found.task.model_copy(update={"name": task.name or found.task.name})
-    flags: list[object] = []
-    for key, value in task.model_dump(exclude={"name"}, exclude_defaults=True).items():
-        flag = "--" + key.replace("columns", "column").replace("_", "-")
-        flags += [flag] if value is True else [word for one in as_list(value) for word in (flag, one)]
-    return StudyTask(found, flags)
+    return StudyTask(found, as_flags(task.model_dump(exclude={"name"}, exclude_defaults=True)))

@@ -36,6 +36,7 @@ class Variant(Record):
     pretraining: dict[str, Any] = {}
     paper: Literal["tasks"] | dict[str, float] = {}  # "tasks": the scores in the tasks' own recipes
     paper_average: float | None = None  # as published, which rounding sets apart from the mean of those scores
+    _chosen: dict[str, Any] = {}  # its values of `vary`
 
     @property
     def display_name(self) -> str:
@@ -50,15 +51,17 @@ class Variant(Record):
         sources = {key: value for key, value in (("model", self.model), ("corpus", self.corpus)) if value}
         return sources | self.settings | {f"pretraining.{key}": value for key, value in self.pretraining.items()}
 
-    def changed_by(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Sort one combination of `vary` into this variant's fields."""
+    def changed_by(self, chosen: dict[str, Any]) -> Self:
+        """Sort one combination of `vary` into this variant's fields. The paper's scores are then another's."""
         changes: dict[str, Any] = {"settings": dict(self.settings), "pretraining": dict(self.pretraining)}
         for key, value in chosen.items():
             if key in ("model", "corpus"):
                 changes[key] = str(value) if key == "model" else as_list(value)
             else:
                 changes["pretraining" if "." in key else "settings"][key.removeprefix("pretraining.")] = value
-        return changes
+        variant = self.model_copy(update=changes | {"paper": {}, "paper_average": None})
+        variant._chosen = chosen
+        return variant
 
 
 class Claim(Record):
@@ -89,8 +92,7 @@ class Study(Recipe):
     figure: str | None = None  # a varied setting, updates or curves
     claims: list[Claim] = []
     notes: list[str] = []
-    _paths: dict[str, str] = {}  # where the models and corpora of `vary` are, by their variants' names
-    _chosen: dict[str, dict[str, str]] = {}  # each variant's values of `vary`, by its name
+    _paths: dict[str, str] = {}  # of the models and corpora that lie beside the study's file, by their names in it
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -109,10 +111,8 @@ class Study(Recipe):
         if self.figure == "updates" and not self.zero_shot:
             raise ValueError("the figure updates needs zero_shot: true")
         if self.figure not in (None, "updates", "curves") and self.swept_key is None:
-            known = [*self.varied_keys, "curves"]
-            raise ValueError(
-                f'the figure "{self.figure}" is not a setting that is varied. {suggest(self.figure, known)}'
-            )
+            advice = suggest(self.figure, [*self.varied_keys, "curves"])
+            raise ValueError(f'the figure "{self.figure}" is not a setting that is varied. {advice}')
         for key in self.keys if self.is_run_itself else []:
             _check_key(key, has_tasks=bool(self.tasks))
         return self
@@ -146,7 +146,7 @@ class Study(Recipe):
         if key not in self.vary:
             changes = [f"{other}={value}" for other, value in variant.changes.items() if other != key]
             return ", ".join(changes), str(variant.changes.get(key, "default"))
-        value = self._chosen[variant.name][key]
+        value = str(variant._chosen[key])
         others = f", {variant.name}, ".replace(f", {key}={value}, ", ", ")
         return others.strip(", "), value
 
@@ -174,50 +174,39 @@ class Study(Recipe):
             gains.append(None if better is None or worse is None else sign * (better - worse))
         return mean_of_all(gains)
 
-    def with_weights_in(self, folder: Path) -> Self:
-        """Look for the variants' models and corpora in the study's own folder first."""
-
-        def near(name: Any) -> Any:
-            return str(folder / name) if isinstance(name, str) and (folder / name).exists() else name
-
-        study = self.model_copy()
-        if any(variant.model or variant.corpus for variant in self.variants):
-            variants = [
-                v.model_copy(update={"model": near(v.model), "corpus": list(map(near, v.corpus))})
-                for v in self.variants
-            ]
-            study = self.model_copy(update={"variants": variants})
-        study._paths = {f"{key}={name}": near(name) for key in ("model", "corpus") for name in self.vary.get(key, [])}
-        return study
+    def look_for_weights_in(self, folder: Path) -> None:
+        """Have the variants' models and corpora looked for in the study's own folder first."""
+        names = [str(model) for model in self.vary.get("model", [])]
+        names += [source for corpus in self.vary.get("corpus", []) for source in as_list(corpus)]
+        names += [name for variant in self.variants for name in (variant.model, *variant.corpus) if name]
+        self._paths = {name: str(folder / name) for name in names if (folder / name).exists()}
 
     def spread(self, layers: int) -> Self:
         """Return the study with `vary` multiplied out into variants, for a model of so many layers."""
         values = [range(layers + 1) if listed == "all" else listed for listed in self.vary.values()]
         if len(self.variants) * math.prod(map(len, values)) > _MOST_VARIANTS:
             raise UsageError(f"{self.name} varies into more than the limit of {_MOST_VARIANTS:,} variants.")
-        variants, spelt = [], {}
-        for variant, combination in product(self.variants, product(*values)):
-            chosen = dict(zip(self.vary, combination, strict=True))
-            label = [f"{key}={value}" for key, value in chosen.items()]
-            name = ", ".join(label if label and "variants" not in self.model_fields_set else [variant.name, *label])
-            spelt[name] = {key: str(value) for key, value in chosen.items()}
-            title = "" if self.tasks else name.replace("pretraining.", "")  # which is then the only stage
-            unpublished: dict[str, Any] = {"title": title, "paper": {}, "paper_average": None}
-            found = {key: self._paths.get(f"{key}={value}", value) for key, value in chosen.items()}
-            changes = {"name": name} | variant.changed_by(found) | unpublished
-            variants.append(variant.model_copy(update=changes) if chosen else variant)
-        names = {"first": variants[0].name, "last": variants[-1].name} | {
-            variant.name: variant.name for variant in variants
-        }
+        combinations = [dict(zip(self.vary, combination, strict=True)) for combination in product(*values)]
+        variants = [self._varied(variant, chosen) for variant in self.variants for chosen in combinations]
+        names = {"first": variants[0].name, "last": variants[-1].name} | {one.name: one.name for one in variants}
         for name in (name for claim in self.claims for name in (claim.better, claim.worse) if name not in names):
             raise UsageError(f'A claim of {self.name} names the variant "{name}". {suggest(name, names)}')
         claims = [
             claim.model_copy(update={"better": names[claim.better], "worse": names[claim.worse]})
             for claim in self.claims
         ]
-        study = self.model_copy(update={"variants": variants, "claims": claims})
-        study._chosen = spelt
-        return study
+        return self.model_copy(update={"variants": variants, "claims": claims})
+
+    def _varied(self, variant: Variant, chosen: dict[str, Any]) -> Variant:
+        """Return a variant with one combination of `vary`, and with the paths at which its weights are found."""
+        if chosen:
+            own_name = [variant.name] if "variants" in self.model_fields_set else []
+            name = ", ".join([*own_name, *(f"{key}={value}" for key, value in chosen.items())])
+            title = "" if self.tasks else name.replace("pretraining.", "")  # which is then the only stage
+            variant = variant.changed_by(chosen).model_copy(update={"name": name, "title": title})
+        model = self._paths.get(variant.model or "", variant.model)
+        corpus = [self._paths.get(source, source) for source in variant.corpus]
+        return variant.model_copy(update={"model": model, "corpus": corpus})
 
 
 def as_number(value: object) -> float | None:
@@ -271,7 +260,8 @@ def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]
             tasks = [_task_beside(path, task) for task in study.tasks]
             scale = study.scale and _beside(path, study.scale)
             placed = study.model_copy(update={"name": study.name or path.stem, "tasks": tasks, "scale": scale})
-            found.append(placed.with_weights_in(path.parent))
+            placed.look_for_weights_in(path.parent)
+            found.append(placed)
         for one in found:
             if studies.setdefault(one.name, one) != one:
                 raise UsageError(f'Two different studies are named "{one.name}". Give one another name.')

@@ -13,8 +13,8 @@ from gptcli.studies.plan import Choice, Plan, choose_tasks
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies
 from gptcli.studies.report import FINDINGS_FILE, curves_file, figure_file
 from gptcli.studies.starts import ModelSources, find_finished_model
-from gptcli.studies.work import Workplace, as_assignments, spell
-from gptcli.system.files import read_json, write_json
+from gptcli.studies.work import Workplace, as_assignments, as_flags
+from gptcli.system.files import read_versioned, write_json
 from gptcli.system.hardware import Hardware
 from gptcli.system.windows import command_line
 
@@ -57,12 +57,20 @@ class StudyRecord(BaseModel):
     request: dict[str, Any] | None = None  # of the latest command, for `resume`
     started_in: Path | None = None  # which its relative paths are relative to
 
+    @classmethod
+    def read(cls, out: Path) -> Self:
+        path = out / "study.json"
+        try:
+            return cls.model_validate(read_versioned(path, STUDY_FORMAT_VERSION)) if path.exists() else cls()
+        except ValueError as error:
+            raise UsageError(f'{path} is damaged. Restore it, or write {{"format_version": 1}} in it.') from error
+
     def write(self, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         write_json(out / "study.json", self.model_dump(mode="json", by_alias=True))
 
 
-def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
+def plan_studies(request: StudyRequest, began: float, choice: Choice | None = None) -> Plan:
     """Check that all data and models can be had, before anything runs."""
     settings = {"save_weights": request.keep_weights} | request.settings | (choice.settings if choice else {})
     for_pretraining, for_finetuning = _sort_settings(settings)
@@ -72,10 +80,11 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
         raise UsageError("ablate needs no launcher. Start the same command once for each GPU, with --device cuda:N.")
     found = find_studies(request.studies or ["table5"])
     found = [study.model_copy(update={"splits": request.splits or study.splits}) for study in found]
-    scale_name, out = request.scale or _default_scale(found, hardware), request.out
+    scale_name = request.scale or _default_scale(found, hardware)
     scale = find_scale(scale_name)
     scale = scale.model_copy(update={"preset": request.preset or scale.preset})
-    read_study(out, [FINDINGS_FILE, *(file(study.name) for study in found for file in (figure_file, curves_file))])
+    _refuse_to_replace_other_files(request.out, found)
+    place = Workplace(request.out, hardware, began, request.rerun)
     model, corpus = request.model, request.corpus or None
     have_their_own = all(
         {"model", "corpus"} & study.vary.keys() or all(v.model or v.corpus for v in study.variants) for study in found
@@ -87,7 +96,7 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
         chosen = choose_tasks(found, scale, request.tasks, request.data)
         _refuse_what_needs_tasks([bool(tasks) for _, tasks in chosen], request)
         given = find_finished_model(model) if model else None
-        sources = ModelSources(Workplace(out, request.rerun), scale, given, corpus, for_pretraining)
+        sources = ModelSources(place, scale, given, corpus, for_pretraining)
         if not have_their_own:
             log.info(sources.model.describe() if sources.model else f"Model: new, from the {scale.preset} preset")
         if request.preset and sources.follows_model:
@@ -97,7 +106,7 @@ def plan_studies(request: StudyRequest, choice: Choice | None = None) -> Plan:
             spread = [(study, [t for name in choice.tasks for t in tasks if t.name == name]) for study, tasks in spread]
             spread = [(study, tasks) for study, tasks in spread if tasks]
         seeds = choice.seeds if choice else request.seeds
-        plan = Plan(out, scale_name, scale, sources, hardware, for_finetuning, seeds, spread, choice=choice)
+        plan = Plan(place, scale_name, sources, for_finetuning, seeds, spread, choice=choice)
         plan.models()  # plans every pretraining
         cells = plan.cells()  # reads every split
     except Unavailable as error:
@@ -145,12 +154,9 @@ def command_of(plan: Plan, request: StudyRequest) -> str:
         settings = request.settings | plan.choice.settings
         chosen = {"tasks": tasks, "seeds": plan.choice.seeds, "minutes": None, "settings": settings}
         request = request.model_copy(update=chosen)
-    words = ["gptcli", "ablate", *request.studies]
     flags = request.model_dump(exclude={"studies", "settings", "dry_run", "rerun", "workers"}, exclude_defaults=True)
-    for key, value in flags.items():
-        flag, values = f"--{key.replace('_', '-')}", value if key == "corpus" else [value]
-        words += [flag] if value is True else [word for one in values for word in (flag, spell(one))]
-    return command_line(words + as_assignments(request.settings))
+    flags |= {key: ",".join(flags[key]) for key in ("tasks", "splits") if key in flags}  # these flags do not repeat
+    return command_line(["gptcli", "ablate", *request.studies, *as_flags(flags), *as_assignments(request.settings)])
 
 
 def _layers_to_vary(study: Study, sources: ModelSources) -> int:
@@ -176,18 +182,8 @@ def _sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return for_pretraining, for_finetuning
 
 
-def read_study(out: Path, figures: list[str]) -> StudyRecord:
-    """Refuse a folder in which a report would replace something else."""
-    path = out / "study.json"
-    if not path.exists():
-        files = [*out.glob("report.*"), *(out / name for name in ("run.json", *figures))]
-        if out.is_file() or any(file.exists() for file in files):
-            raise UsageError(f"{out} holds something other than a study. Use another --out.")
-        return StudyRecord()
-    try:
-        values: Any = read_json(path)
-        if values["format_version"] > STUDY_FORMAT_VERSION:
-            raise UsageError(f"The study in {out} needs a newer gptcli.")
-        return StudyRecord.model_validate(values)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f'{path} is damaged. Restore it, or write {{"format_version": 1}} in it.') from error
+def _refuse_to_replace_other_files(out: Path, studies: list[Study]) -> None:
+    figures = [file(study.name) for study in studies for file in (figure_file, curves_file)]
+    files = [*out.glob("report.*"), *(out / name for name in ("run.json", FINDINGS_FILE, *figures))]
+    if not (out / "study.json").exists() and (out.is_file() or any(file.exists() for file in files)):
+        raise UsageError(f"{out} holds something other than a study. Use another --out.")

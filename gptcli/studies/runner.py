@@ -24,7 +24,7 @@ _WORKER = "from gptcli.studies.ablate import work_quietly; work_quietly()"
 _POLL_SECONDS = 1
 
 
-def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
+def _pending_work(plan: Plan) -> list[tuple[str, Work]]:
     """Return what can be started: pretraining first, then seed by seed and task by task, so that pairs come early."""
     tasks = [task.name for _, tasks in plan.studies for task in tasks]
     cells = sorted(plan.cells(), key=lambda cell: (cell.seed or 0, tasks.index(cell.task.name)))
@@ -35,16 +35,16 @@ def pending_work(plan: Plan, since: float) -> list[tuple[str, Work]]:
     for title, work in titled:
         if work:
             unique.setdefault(work.folder, (title, work))
-    return [(title, work) for title, work in unique.values() if work.result() is None and not work.failure(since)]
+    return [(title, work) for title, work in unique.values() if not work.has_ended()]
 
 
-def run_all(plan: Plan, since: float, after_each: Callable[[], None]) -> None:
+def run_all(plan: Plan, after_each: Callable[[], None]) -> None:
     """Go on until all work is done or has failed. Waiting for other workers is what takes over from one that dies."""
     is_waiting = False
-    while pending := pending_work(plan, since):
+    while pending := _pending_work(plan):
         started = False
         for title, work in pending:
-            if _try(title, work, since):
+            if _try(title, work):
                 started, is_waiting = True, False
                 after_each()
         if not started:
@@ -54,16 +54,16 @@ def run_all(plan: Plan, since: float, after_each: Callable[[], None]) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-def run_pretrainings(plan: Plan, since: float) -> None:
-    for title, work in pending_work(plan, since):
+def run_pretrainings(plan: Plan) -> None:
+    for title, work in _pending_work(plan):
         if isinstance(work, Pretraining):
-            _try(title, work, since)
+            _try(title, work)
 
 
-def _try(title: str, work: Work, since: float) -> bool:
+def _try(title: str, work: Work) -> bool:
     try:
         with locked(work.folder):
-            if work.result() is not None or work.failure(since):  # another worker has been here in the meantime
+            if work.has_ended():  # another worker has been here in the meantime
                 return False
             log.info(f"Running {work.folder.name}: {title}")
             work.set_failure(None)
@@ -78,21 +78,19 @@ def _try(title: str, work: Work, since: float) -> bool:
         return False
 
 
-def run_workers(request: StudyRequest, plan: Plan, since: float, report: Callable[[], None]) -> None:
+def run_workers(request: StudyRequest, plan: Plan, report: Callable[[], None]) -> None:
     """Start copies of the study, and show their progress as one. What one that died has left is for the caller."""
     workers = []
     try:
-        for where in _places_of_workers(plan.hardware.device.type, request.workers):
+        for where in _places_of_workers(plan.place.hardware.device.type, request.workers):
             own = request.model_copy(update={"workers": 1, "settings": request.settings | where})
             arguments = [sys.executable, "-c", _WORKER, own.model_dump_json()]
             environment = os.environ | {"OMP_NUM_THREADS": str(where["threads"])}
             workers.append(subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, start_new_session=True))
-        pretrainings = plan.sources.pretrainings.values()
-        total = len(pretrainings) + len({cell.run_key for cell in plan.cells()})
-        with progress.track(f"{request.workers} workers", total) as advance:
+        waiting = {cell.run_key for cell in plan.cells() if cell.start.pretraining and not cell.work}  # for weights
+        with progress.track(f"{request.workers} workers", len(plan.works()) + len(waiting)) as advance:
             while any(worker.poll() is None for worker in workers):
-                works = [*pretrainings, *{cell.run_key: cell.work for cell in plan.cells()}.values()]
-                ended = sum(bool(work and (work.result() or work.failure(since))) for work in works)
+                ended = sum(work.has_ended() for work in plan.works())
                 advance(ended, f"{ended} runs ended")
                 report()
                 time.sleep(_POLL_SECONDS)

@@ -1,7 +1,8 @@
 """Where each variant's starting weights come from: the given model, a pretraining of the study's own, or nowhere."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from gptcli.model import GptcliConfig
 from gptcli.results import PretrainResult
 from gptcli.runs.folder import snapshots_in
 from gptcli.runs.models import StoredModel, find_model
+from gptcli.runs.record import RunRecord
 from gptcli.settings import PretrainSettings, merge_layers
 from gptcli.studies.recipe import Scale, Study, Variant
 from gptcli.studies.work import Pretraining, Workplace, as_assignments
@@ -44,14 +46,17 @@ class StartingModel:
         return self.given.config
 
     @property
-    def pretraining_result(self) -> PretrainResult | None:
+    def pretraining_run(self) -> RunRecord | None:
         """None for stock weights, and for those that do not exist yet."""
         if self.pretraining:
-            result = self.pretraining.result()
-        else:
-            run = self.given and self.given.run
-            result = run.result if run and run.command == "pretrain" else None
-        return PretrainResult.model_validate(result) if result else None
+            return self.pretraining.finished_run()
+        run = self.given.run if self.given else None
+        return run if run and run.command == "pretrain" else None
+
+    @property
+    def pretraining_result(self) -> PretrainResult | None:
+        run = self.pretraining_run
+        return PretrainResult.model_validate(run.result) if run else None
 
     @property
     def provenance(self) -> dict[str, Any] | None:
@@ -60,12 +65,10 @@ class StartingModel:
             plan = self.pretraining.plan
             steps = (self.pretraining.result() or {}).get("steps", plan.settings.steps)
             return plan.settings.model_dump() | {"corpus": plan.corpus.fingerprint, "steps": steps}
-        run = self.given and self.given.run
-        if not run or run.command != "pretrain" or run.inputs.model:
-            return None
-        return (
-            PretrainSettings().model_dump() | run.settings | {"corpus": run.fingerprints["corpus"], "steps": run.steps}
-        )
+        if run := _run_from_scratch(self.given):
+            text = {"corpus": run.fingerprints["corpus"], "steps": run.steps}
+            return PretrainSettings().model_dump() | run.settings | text
+        return None
 
     def snapshots(self) -> dict[int | None, Path | None]:
         """Return the snapshots by step, or those to come as far as they are known."""
@@ -75,29 +78,20 @@ class StartingModel:
         if self.folder:
             return dict(snapshots_in(self.folder).items())
         settings = self.pretraining.plan.settings if self.pretraining else None
-        return dict.fromkeys(
-            snapshot_steps(settings.snapshots, settings.steps) if settings and settings.steps else [None]
-        )
+        steps_to_come = snapshot_steps(settings.snapshots, settings.steps) if settings and settings.steps else [None]
+        return dict.fromkeys(steps_to_come)
 
 
+@dataclass
 class ModelSources:
-    """`overrides` are the command line's pretraining settings. An empty corpus, unlike None, is the built-in text."""
-
-    def __init__(
-        self,
-        place: Workplace,
-        scale: Scale,
-        model: StoredModel | None,
-        corpus: list[str] | None,
-        overrides: dict[str, Any],
-    ) -> None:
-        self.place, self.scale, self.model, self.corpus, self.overrides = place, scale, model, corpus, overrides
-        self.pretrainings: dict[Path, Pretraining] = {}
-        self.find_model = cache(find_finished_model)
-        self._found: dict[str, StartingModel] = {}
-        # A pretraining run of our own knows its text and its budget, so others can be made to match it.
-        is_own = model and model.run and model.run.command == "pretrain" and not model.run.inputs.model
-        self._record = model.run if model and is_own else None
+    place: Workplace
+    scale: Scale
+    model: StoredModel | None
+    corpus: list[str] | None  # an empty one, unlike None, is the built-in text
+    overrides: dict[str, Any]  # the command line's pretraining settings
+    find_model: Callable[[str | Path], StoredModel] = field(default_factory=lambda: cache(find_finished_model))
+    _pretrainings: dict[Path, Pretraining] = field(default_factory=dict)
+    _found: dict[str, StartingModel] = field(default_factory=dict)
 
     def start_of(self, study: Study, variant: Variant, seed: int | None = None) -> StartingModel:
         """With a `seed`, the variant is pretrained with it."""
@@ -119,28 +113,23 @@ class ModelSources:
         if not variant.model and not variant.corpus:
             return self
         model = self.find_model(variant.model) if variant.model else None
-        own = ModelSources(self.place, self.scale, model, variant.corpus or self.corpus, self.overrides)
-        own.pretrainings, own.find_model = self.pretrainings, self.find_model
-        return own
+        return replace(self, model=model, corpus=variant.corpus or self.corpus)
 
     @property
     def follows_model(self) -> bool:
         """Tell whether the given model's own run supplies the pretraining settings, in place of the preset."""
-        return self._record is not None
+        return _run_from_scratch(self.model) is not None
 
     def _find(self, changes: dict[str, Any], snapshots: bool) -> StartingModel:
-        model = self.model
+        model, record = self.model, _run_from_scratch(self.model)
         if model and not changes and (not snapshots or snapshots_in(model.folder)):
             if model.config.backbone == "lstm":
                 raise UsageError(f"{model.name} is an LSTM. A study starts from a Transformer, and makes its own LSTM.")
             return StartingModel(given=model)
-        corpus = self.corpus if self.corpus is not None or not self._record else self._record.inputs.corpus
-        need = _name_of_need(changes)
+        corpus = self.corpus if self.corpus is not None or not record else record.inputs.corpus
         if corpus is None:
-            return StartingModel(
-                why_unavailable=f"needs {need}, which {model and model.name} cannot give: add --corpus"
-            )
-        settings = merge_layers(self._like_the_model(), changes, self.overrides, {"save_weights": True})
+            return _unavailable(changes, f"which {model and model.name} cannot give")
+        settings = merge_layers(self._settings_like(record), changes, self.overrides, {"save_weights": True})
         if settings.get("minutes"):
             raise UsageError("A study gives its models equal token budgets, so their length is in steps, not minutes.")
         if snapshots and not int(settings.get("snapshots", 0)):
@@ -151,13 +140,9 @@ class ModelSources:
         except UsageError:
             if self.corpus is not None or any(Path(source).exists() for source in corpus) or not corpus:
                 raise
-            return StartingModel(
-                why_unavailable=f"needs {need}, and the corpus {corpus[0]} is no longer there: add --corpus"
-            )
-        if self._record and self.corpus is None and plan.corpus.fingerprint != self._record.fingerprints["corpus"]:
-            return StartingModel(
-                why_unavailable=f"needs {need}, and the corpus of {model and model.name} has changed: add --corpus"
-            )
+            return _unavailable(changes, f"and the corpus {corpus[0]} is no longer there")
+        if record and self.corpus is None and plan.corpus.fingerprint != record.fingerprints["corpus"]:
+            return _unavailable(changes, f"and the corpus of {model and model.name} has changed")
         if plan.settings.fit_to_minutes:
             raise UsageError(
                 "A study cannot size its own model. Pretrain with --preset auto, and give that as --model."
@@ -165,20 +150,27 @@ class ModelSources:
         command = ["gptcli", "pretrain", *corpus, "--preset", self.scale.preset]
         command += ["--tokenizer", tokenizer] if tokenizer else []
         work = Pretraining(self.place, plan, command + as_assignments(settings, ["save_weights"]))
-        return StartingModel(pretraining=self.pretrainings.setdefault(work.folder, work))
+        return StartingModel(pretraining=self._pretrainings.setdefault(work.folder, work))
 
-    def _like_the_model(self) -> dict[str, Any]:
-        if self._record:
-            same = self._record.settings
+    def _settings_like(self, record: RunRecord | None) -> dict[str, Any]:
+        if record:
+            same = record.settings
             snapshots = same["snapshots"] or self.scale.pretraining.get("snapshots", 0)
-            return same | {"steps": self._record.steps, "snapshots": snapshots} | _BY_STEPS
+            return same | {"steps": record.steps, "snapshots": snapshots} | _BY_STEPS
         return self.scale.pretraining
 
 
-def _name_of_need(changes: dict[str, Any]) -> str:
-    if not changes:
-        return "pretraining snapshots"
-    return "a pretrained LSTM" if changes == {"backbone": "lstm"} else "its own pretraining"
+def _run_from_scratch(model: StoredModel | None) -> RunRecord | None:
+    """A model that gptcli pretrained from the start knows its text and budget, so others can be made to match it."""
+    run = model.run if model else None
+    return run if run and run.command == "pretrain" and not run.inputs.model else None
+
+
+def _unavailable(changes: dict[str, Any], why: str) -> StartingModel:
+    need = "its own pretraining" if changes else "pretraining snapshots"
+    if changes == {"backbone": "lstm"}:
+        need = "a pretrained LSTM"
+    return StartingModel(why_unavailable=f"needs {need}, {why}: add --corpus")
 
 
 def find_finished_model(name: str | Path) -> StoredModel:

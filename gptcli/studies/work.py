@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
+from gptcli.data.corpus.token_cache import learn_tokenizer
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.data.tokenizer import Tokenizer
@@ -24,24 +24,27 @@ from gptcli.system.files import fingerprint, read_json, write_json
 from gptcli.system.hardware import Hardware
 from gptcli.system.windows import command_line
 
+Words = Sequence[object]  # of a command line
 _FAILURE = "failure.json"
 
 
 @dataclass(frozen=True)
 class Workplace:
-    """The study's folder. With `rerun`, what other code has left in it counts as not done."""
+    """The study's folder and the machine, as one command sees it."""
 
     out: Path
-    rerun: bool = False
+    hardware: Hardware
+    began: float  # a failure from before this time is tried again
+    rerun: bool  # what other code has left counts as not done
 
 
 class Work:
     subfolder = "cells"
 
     def __init__(
-        self, place: Workplace, name: str, identity: Identity, command: Sequence[object], settings: Record | None = None
+        self, place: Workplace, name: str, identity: Identity, command: Words, settings: Record | None = None
     ) -> None:
-        self.identity, self._rerun = identity, place.rerun
+        self.identity, self._place = identity, place
         # Defaults are left out, so that a setting added by a later version renames no run.
         changed = {"settings": settings.model_dump(exclude_defaults=True)} if settings else {}
         self.folder = place.out / self.subfolder / f"{plain_name(name)}-{fingerprint(dict(identity) | changed)}"
@@ -60,20 +63,27 @@ class Work:
     def _run(self, overwrite: bool) -> None:
         raise NotImplementedError
 
-    def result(self) -> dict[str, Any] | None:
+    def finished_run(self) -> RunRecord | None:
         if self._finished is None and (record := read_run(self.folder)) and record.result and self._is_enough(record):
             self._finished = record
-        return self._finished.result if self._finished else None
+        return self._finished
 
-    @property
+    def result(self) -> dict[str, Any] | None:
+        run = self.finished_run()
+        return run.result if run else None
+
     def is_from_other_code(self) -> bool:
-        return bool(self.result() and self._finished and self._finished.is_from_other_code)
+        run = self.finished_run()
+        return run is not None and run.is_from_other_code
 
-    def failure(self, since: float) -> str | None:
-        """Return why the work failed. A failure from before this command began is tried again."""
+    def has_ended(self) -> bool:
+        return bool(self.result() or self.failure())
+
+    def failure(self) -> str | None:
+        """Return why the work failed, if it did so during this command."""
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             failure = read_json(self.folder / _FAILURE)
-            return failure["reason"] if failure["time"] >= since else None
+            return failure["reason"] if failure["time"] >= self._place.began else None
         return None
 
     def set_failure(self, reason: str | None) -> None:
@@ -83,7 +93,7 @@ class Work:
             write_json(self.folder / _FAILURE, {"reason": reason, "time": time.time()})
 
     def _is_enough(self, record: RunRecord) -> bool:
-        return not (self._rerun and record.is_from_other_code)
+        return not (self._place.rerun and record.is_from_other_code)
 
     def _empty_folder(self) -> None:
         """run.json goes last, so that after a kill the folder is still known as a run's."""
@@ -97,7 +107,7 @@ class Work:
 class Pretraining(Work):
     subfolder = "pretraining"
 
-    def __init__(self, place: Workplace, plan: PretrainPlan, command: Sequence[object]) -> None:
+    def __init__(self, place: Workplace, plan: PretrainPlan, command: Words) -> None:
         super().__init__(place, plan.settings.backbone, plan.identity, command, plan.settings)
         self.plan = plan
 
@@ -107,13 +117,9 @@ class Pretraining(Work):
     def tokenizer(self) -> Tokenizer:
         return self.plan.tokenizer or learn_tokenizer(self.plan.corpus, self.plan.settings.vocab_size)
 
-    def fill_token_cache(self) -> None:
-        if self.result() is None:
-            tokenise(self.plan.corpus, self.tokenizer())
-
 
 class Finetuning(Work):
-    def __init__(self, place: Workplace, plan: FinetunePlan, command: Sequence[object]) -> None:
+    def __init__(self, place: Workplace, plan: FinetunePlan, command: Words) -> None:
         super().__init__(place, plan.task.name, plan.identity, command, plan.settings)
         self.plan = plan
 
@@ -125,41 +131,46 @@ class Finetuning(Work):
         return super()._is_enough(record) and not (self.plan.execution.save_weights and lacks_weights)
 
 
-@dataclass(frozen=True)
-class ZeroShotPlan:
-    model: StoredModel
-    task: Task
-    split: Split
-    train: Split | None
-    hardware: Hardware
-
-
 class ZeroShotScoring(Work):
-    def __init__(self, place: Workplace, plan: ZeroShotPlan, command: Sequence[object]) -> None:
-        assert plan.task.zero_shot is not None
+    """`splits` are those of `zero_shot_splits`: the one to score, and the training split if the rule needs it."""
+
+    def __init__(
+        self, place: Workplace, model: StoredModel, task: Task, splits: tuple[Split, Split | None], command: Words
+    ) -> None:
+        assert task.zero_shot is not None
         fingerprints = {
-            "task": fingerprint({"zero_shot": plan.task.zero_shot.as_named, "metrics": plan.task.metrics}),
-            "data": [plan.split.fingerprint, plan.train and plan.train.fingerprint],
-            "model": plan.model.fingerprint,
+            "task": fingerprint({"zero_shot": task.zero_shot.as_named, "metrics": task.metrics}),
+            "data": [split and split.fingerprint for split in splits],
+            "model": model.fingerprint,
         }
         identity = Identity(command="eval", settings={}, fingerprints=fingerprints)
-        super().__init__(place, f"{plan.task.name}zeroshot", identity, command)
-        self.plan = plan
+        super().__init__(place, f"{task.name}zeroshot", identity, command)
+        self._model, self._task, self._splits = model, task, splits
 
     def _run(self, overwrite: bool) -> None:
-        plan, folder = self.plan, RunFolder(self.folder, self.identity, overwrite)
-        scorer = ZeroShotScorer(plan.hardware.place(plan.model.language_model()), plan.model.tokenizer, plan.hardware)
-        score = scorer.score(plan.task, plan.split, plan.train)
-        folder.start(hardware=plan.hardware.describe())
+        hardware, folder = self._place.hardware, RunFolder(self.folder, self.identity, overwrite)
+        scorer = ZeroShotScorer(hardware.place(self._model.language_model()), self._model.tokenizer, hardware)
+        score = scorer.score(self._task, *self._splits)
+        folder.start(hardware=hardware.describe())
         folder.update(status="finished", result=score.as_json())
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """A list repeats its flag, and True is the flag alone."""
+    words = []
+    for key, value in options.items():
+        flag = "--" + key.replace("columns", "column").replace("_", "-")
+        for one in value if isinstance(value, list) else [value]:
+            words += [flag] if one is True else [flag, _spell(one)]
+    return words
 
 
 def as_assignments(settings: dict[str, Any], left_out: Sequence[str] = ()) -> list[str]:
     shown = {key: value for key, value in settings.items() if key not in left_out}
-    return [word for key, value in shown.items() for word in ("--set", f"{key}={spell(value)}")]
+    return [word for key, value in shown.items() for word in ("--set", f"{key}={_spell(value)}")]
 
 
-def spell(value: object) -> str:
+def _spell(value: object) -> str:
     if isinstance(value, list):
         return ",".join(value)
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

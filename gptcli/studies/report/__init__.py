@@ -27,9 +27,10 @@ def curves_file(study: str) -> str:
     return figure_file(f"{study}-curves")
 
 
-def write_report(plan: Plan, since: float) -> Report:
-    with FileLock(plan.out / ".report.lock"):  # so that no worker replaces a newer report with an older one
-        report = build_report(plan, since)
+def write_report(plan: Plan) -> Report:
+    out = plan.place.out
+    with FileLock(out / ".report.lock"):  # so that no worker replaces a newer report with an older one
+        report = build_report(plan)
         images = {FINDINGS_FILE: draw_findings(report.result.claims)}
         for section in report.sections:
             images[figure_file(section.name)] = draw_scores(section)
@@ -40,32 +41,24 @@ def write_report(plan: Plan, since: float) -> Report:
         for name, image in images.items():
             if image:
                 figures[name] = base64.b64encode(image).decode()
-                with replacing(plan.out / name) as scratch:
+                with replacing(out / name) as scratch:
                     scratch.write_bytes(image)
         for page in ("report.md", "report.tex", "report.html"):
             text = render(page, report=report, figures=figures, file_of=figure_file, curves_of=curves_file)
-            write_text(plan.out / page, text)
-        write_json(plan.out / "report.json", report.result.as_json())
-        _write_csv(plan.out / "report.csv", report.result.cells)
+            write_text(out / page, text)
+        write_json(out / "report.json", report.result.as_json())
+        _write_csv(out / "report.csv", report.result.cells)
     return report
 
 
 def _write_csv(path: Path, scores: list[CellScore]) -> None:
-    place = _CSV_FIELDS.index("status") + 1
-    with write_table(
-        path, [*_CSV_FIELDS[:place], "metric", "value", "baseline", *_CSV_FIELDS[place:], "bag_of_words"]
-    ) as write:
+    """A row for each metric of each score."""
+    after_status = _CSV_FIELDS.index("status") + 1
+    columns = [*_CSV_FIELDS[:after_status], "metric", "value", "baseline", *_CSV_FIELDS[after_status:], "bag_of_words"]
+    with write_table(path, columns) as write:
         for score in scores:
             for metric, value in (score.metrics or {"": None}).items():
-                fields = dict(score) | {"examples": score.metric_examples.get(metric, score.examples)}
-                facts = [fields[name] for name in _CSV_FIELDS]
-                write(
-                    [
-                        *facts[:place],
-                        metric,
-                        value,
-                        score.baseline.get(metric),
-                        *facts[place:],
-                        score.bag_of_words.get(metric),
-                    ]
-                )
+                row = dict(score) | {"metric": metric, "value": value}
+                row |= {"baseline": score.baseline.get(metric), "bag_of_words": score.bag_of_words.get(metric)}
+                row["examples"] = score.metric_examples.get(metric, score.examples)
+                write([row[column] for column in columns])

@@ -8,7 +8,6 @@ from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.finetune_plan import splits_for
 from gptcli.results import AblateResult, CellScore, ClaimResult
-from gptcli.runs.record import read_run
 from gptcli.studies.budget import unlikely
 from gptcli.studies.plan import Cell, Plan, VariantModel
 from gptcli.studies.recipe import Claim, Study
@@ -25,7 +24,7 @@ class Section:
     title: str
     scores: StudyScores
     models: list[VariantModel]
-    pretraining_table: TextTable | None
+    pretrained: dict[str, list[VariantModel]]  # the title of each different pretraining, with its seeds
     claims: list[ClaimResult]
     notes: list[str]
     commands: list[str]
@@ -34,13 +33,9 @@ class Section:
     def name(self) -> str:
         return self.scores.study.name
 
-    @property
-    def pretrained(self) -> dict[str, list[VariantModel]]:
-        return _different_models(self.models)
-
     def tables(self, narrow: bool = False) -> list[TextTable]:
         tables = [self.scores.narrow() if narrow else self.scores.wide()] if self.scores.tasks else []
-        return [*tables, self.pretraining_table] if self.pretraining_table else tables
+        return [*tables, pretraining_table(self.pretrained)] if self.pretrained else tables
 
 
 @dataclass(frozen=True)
@@ -58,36 +53,32 @@ class Report:
         return claims_table(self.result.claims) if self.result.claims else None
 
 
-def build_report(plan: Plan, since: float) -> Report:
+def build_report(plan: Plan) -> Report:
     models, cells, sections = plan.models(), plan.cells(), []
     for study, tasks in plan.studies:
         own_models, own_cells = [m for m in models if m.study is study], [c for c in cells if c.study is study]
-        sections.append(_section(study, [task.data.task for task in tasks], own_models, own_cells, since))
+        sections.append(_section(study, [task.data.task for task in tasks], own_models, own_cells))
     scores = [score for section in sections for score in section.scores.scores]
     claims = [claim for section in sections for claim in section.claims]
-    result = AblateResult(out=str(plan.out), scale=Path(plan.scale_name).stem, cells=scores, claims=claims)
+    result = AblateResult(out=str(plan.place.out), scale=Path(plan.scale_name).stem, cells=scores, claims=claims)
     about, caveats = _about(plan, scores), _caveats(plan, claims)
     if not claims:  # so there are no findings for them to follow
         about, caveats = about + caveats, []
     return Report(_title(plan), about, sections, method_of(plan), plan.command, caveats, result)
 
 
-def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells: list[Cell], since: float) -> Section:
+def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells: list[Cell]) -> Section:
     runs: Sequence[Cell | VariantModel]
     if tasks:
-        runs, by_run = cells, [scores_of(cell, since) for cell in cells]
+        runs, by_run = cells, [scores_of(cell) for cell in cells]
         splits = {str(cell.work.folder): cell.scored_split(cell.splits[0]) for cell in cells if cell.work}
         first_splits = [found[0] for found in by_run]
         claims = [judge(study.name, claim, tasks, first_splits, splits) for claim in study.comparisons]
     else:
-        runs, by_run = models, [[held_out_score(model, since)] for model in models]
+        runs, by_run = models, [[held_out_score(model)] for model in models]
         claims = [judge_pretraining(claim, models) for claim in study.comparisons]
     claims = [_in_context(found, claim, tasks, models) for found, claim in zip(claims, study.comparisons, strict=True)]
     scores = StudyScores(study, tasks, [score for found in by_run for score in found])
-
-    pretrained = _different_models(models)
-    held_out = {title: [held_out_score(model, since) for model in seeds] for title, seeds in pretrained.items()}
-    table = pretraining_table(held_out) if held_out else None
 
     notes = [*study.notes, *_troubles(runs, by_run), *_subsets(cells), *_unlabelled(cells), *_on_pretraining(models)]
     if changes := study.settings | {f"pretraining.{key}": value for key, value in study.pretraining.items()}:
@@ -98,7 +89,7 @@ def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells:
             f"In the figure, 0 is chance, and 1 is the best score before the paper or else a perfect one: {listed}."
         )
     commands = list(dict.fromkeys(score.command for score in scores.scores if score.command))
-    return Section(study.description or study.name, scores, models, table, claims, notes, commands)
+    return Section(study.description or study.name, scores, models, _different_models(models), claims, notes, commands)
 
 
 def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel]]:
@@ -119,8 +110,7 @@ def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel
 
 
 def other_code_warning(plan: Plan) -> str | None:
-    works = [*plan.sources.pretrainings.values(), *(cell.work for cell in plan.cells())]
-    count = len({work.folder for work in works if work and work.is_from_other_code})
+    count = sum(work.is_from_other_code() for work in plan.works())
     if not count:
         return None
     return (
@@ -198,14 +188,13 @@ def _troubles(runs: Sequence[Cell | VariantModel], by_run: list[list[CellScore]]
 
 def _on_pretraining(models: list[VariantModel]) -> list[str]:
     notes = []
-    finished = [model for model in models if model.start.pretraining_result]
-    runs = [run for model in finished if model.start.folder and (run := read_run(model.start.folder))]
+    runs = [run for model in models if (run := model.start.pretraining_run)]
     if len({run.fingerprints["corpus"] for run in runs}) > 1:
         notes.append("Each model's held-out text is part of its own corpus, and the corpora differ.")
     elif len({run.tokenizer_fingerprint for run in runs}) > 1:
         notes.append("The tokenizers differ, so compare bits per byte: a loss is for each token.")
-    for model in finished:
-        if model.is_scored and not read_held_out(model.start):
+    for model in models:
+        if model.is_scored and model.start.pretraining_run and not read_held_out(model.start):
             notes.append(
                 f"{model} is left out of the findings: its run lacks scores-held-out.jsonl, as those of version 0.2 "
                 f"do. To run it again, add --rerun or remove {model.start.folder}."

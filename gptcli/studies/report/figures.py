@@ -25,6 +25,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  #
 _STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
 _MOST_LINES, _PANELS_ACROSS = 24, 3
 _LOG_RATIO = 8  # values that are this far apart get a logarithmic axis
+_legend_text = partial(fill, width=26, break_long_words=False)
 
 
 def draw_scores(section: Section) -> bytes | None:
@@ -85,9 +86,8 @@ def _draw_claims(figure: Any, claims: list[ClaimResult]) -> None:
     labels = [f"{fill(claim_in_words(claim), 40)}\n({verdict_in_words(claim)})" for claim in claims]
     axes.set_yticks(range(len(claims)), labels)
     is_in_points = all(find_metric(claim.metric).is_fraction for claim in claims)
-    axes.set(
-        xlabel="Difference in score, points" if is_in_points else "Difference in score", ylim=(len(claims) - 0.5, -0.5)
-    )
+    axes.set_xlabel("Difference in score, points" if is_in_points else "Difference in score")
+    axes.set_ylim(len(claims) - 0.5, -0.5)
     figure.legend(loc="outside upper right", ncols=2)
 
 
@@ -171,24 +171,13 @@ def _draw_updates(figure: Any, scores: StudyScores) -> None:
             runs.setdefault(title, []).append((step, variant))
     for column, colour in zip(scores.columns(), cycle(_COLOURS)):
         chance, ceiling = column.baseline or 0, ceiling_of(column.task)
-        for snapshots, (line, marker) in zip(runs.values(), cycle(_STYLES)):
+        for number, snapshots in enumerate(runs.values()):
             found = {step: one.mean for step, variant in snapshots if (one := column.summary(variant, step)).values}
             values = [(found[step] - chance) / (ceiling - chance) for step in sorted(found)]
-            face = colour if line == "-" else "white"
-            axes.plot(sorted(found), values, line, color=colour, marker=marker, markersize=4, mfc=face)
+            axes.plot(sorted(found), values, **_style_of_run(number, colour))
         axes.plot([], [], color=colour, linewidth=4, label=f"{column.title} ({column.scored_on})")
-    for title, (line, marker) in zip(runs, cycle(_STYLES)):
-        face = "black" if line == "-" else "white"
-        axes.plot(
-            [],
-            [],
-            line,
-            color="black",
-            marker=marker,
-            markersize=4,
-            mfc=face,
-            label=fill(title, 26, break_long_words=False),
-        )
+    for number, title in enumerate(runs):
+        axes.plot([], [], label=_legend_text(title), **_style_of_run(number, "black"))
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
     axes.set(xlabel="Pretraining updates", ylabel="Relative score (0 is chance)")
     steps = sorted({step for snapshots in runs.values() for step, _ in snapshots})
@@ -197,6 +186,12 @@ def _draw_updates(figure: Any, scores: StudyScores) -> None:
     axes.minorticks_off()
     axes.autoscale(axis="x")  # its margins were those of a linear axis
     figure.legend(loc="outside right center", handlelength=3)
+
+
+def _style_of_run(number: int, colour: str) -> dict[str, Any]:
+    line, marker = _STYLES[number % len(_STYLES)]
+    face = colour if line == "-" else "white"
+    return {"linestyle": line, "color": colour, "marker": marker, "markersize": 4, "markerfacecolor": face}
 
 
 def _draw_curves(figure: Any, models: dict[str, list[VariantModel]]) -> None:
@@ -213,9 +208,7 @@ def _draw_curves(figure: Any, models: dict[str, list[VariantModel]]) -> None:
         stretches = np.array_split(np.array(entries), min(len(entries) // len(seeds) or 1, 60))
         steps, losses = np.transpose([stretch.mean(axis=0) for stretch in stretches])
         tokens = results[0].tokens
-        axes.plot(
-            steps / results[0].steps * tokens, losses, line, color=colour, label=fill(title, 26, break_long_words=False)
-        )
+        axes.plot(steps / results[0].steps * tokens, losses, line, color=colour, label=_legend_text(title))
         axes.plot(tokens, np.mean([result.val_loss for result in results]), "o", color=colour, markersize=5)
         tops += [losses[len(losses) // 5], *(result.val_loss for result in results)]
     axes.plot([], [], "o", color="black", markersize=5, label="held-out loss at the end")

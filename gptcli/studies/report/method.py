@@ -1,7 +1,6 @@
 """The report's last part: what was run, how, and on what."""
 
 from gptcli.model import GptcliConfig
-from gptcli.runs.record import read_run
 from gptcli.settings import FinetuneSettings
 from gptcli.studies.estimate import as_time
 from gptcli.studies.plan import Cell, Plan
@@ -35,8 +34,8 @@ def method_of(plan: Plan) -> list[str]:
     if any(model.is_scored for model in models):
         method.append(_ON_HELD_OUT_TEXT)
 
-    folders = {work.folder for work in (*pretrainings, *(cell.work for cell in cells)) if work and work.result()}
-    if runs := [run for folder in sorted(folders) if (run := read_run(folder))]:
+    works = sorted(plan.works(), key=lambda work: work.folder)
+    if runs := [run for work in works if (run := work.finished_run())]:
         machines = dict.fromkeys(f"{run.hardware.get('name')} in {run.hardware.get('precision')}" for run in runs)
         versions = dict.fromkeys(f"gptcli {r.versions.get('gptcli')} and torch {r.versions.get('torch')}" for r in runs)
         method.append(f"Run on {'; '.join(machines)}, with {'; '.join(versions)}.")
@@ -48,7 +47,7 @@ def method_of(plan: Plan) -> list[str]:
 def _changes_to_finetuning(plan: Plan, cells: list[Cell]) -> list[str]:
     """The scale and the flags say which settings to name. A study or a variant may have given them other values."""
     changes = []
-    for key in plan.scale.settings | plan.overrides:
+    for key in plan.sources.scale.settings | plan.overrides:
         values = dict.fromkeys(str(cell.overrides[key]) for cell in cells if key in cell.overrides)
         if values and key in FinetuneSettings.model_fields:
             changes.append(f"{key}={' or '.join(values)}")

@@ -43,10 +43,10 @@ def read_held_out(start: StartingModel) -> HeldOut | None:
     return HeldOut(list(sizes), held_out_jackknife(np.array(sizes), np.array(bits)))
 
 
-def held_out_score(model: VariantModel, since: float) -> CellScore:
+def held_out_score(model: VariantModel) -> CellScore:
     start, work = model.start, model.start.pretraining
     facts: dict[str, Any] = {"study": model.study.name, "variant": model.variant.name, "task": "", "split": "held-out"}
-    facts |= {"seed": model.seed, "step": None, **_status(start, work, since), **_pretraining_facts(start)}
+    facts |= {"seed": model.seed, "step": None, **_status(start, work), **_pretraining_facts(start)}
     if result := start.pretraining_result:
         facts |= {"status": "done", "metrics": {"bits_per_byte": result.bits_per_byte}}
     if held_out := read_held_out(start):
@@ -55,32 +55,29 @@ def held_out_score(model: VariantModel, since: float) -> CellScore:
 
 
 def _pretraining_facts(start: StartingModel) -> dict[str, Any]:
-    if result := start.pretraining_result:
-        return {
-            "held_out_loss": result.val_loss,
-            "bits_per_byte": result.bits_per_byte,
-            "parameters": result.parameters,
-        }
-    return {}
+    result = start.pretraining_result
+    if result is None:
+        return {}
+    return {"held_out_loss": result.val_loss, "bits_per_byte": result.bits_per_byte, "parameters": result.parameters}
 
 
-def _status(start: StartingModel, work: Work | None, since: float) -> dict[str, Any]:
+def _status(start: StartingModel, work: Work | None) -> dict[str, Any]:
     """`work` is None while a cell waits for its starting model."""
     if start.why_unavailable:
         return {"status": "unavailable", "reason": start.why_unavailable}
     if work is None:
-        reason = start.pretraining and start.pretraining.failure(since)
+        reason = start.pretraining and start.pretraining.failure()
         return {"status": "failed", "reason": f"Its pretraining failed. {reason}"} if reason else {"status": "pending"}
-    reason = None if work.result() else work.failure(since)
+    reason = None if work.result() else work.failure()
     status = "done" if work.result() else "failed" if reason else "pending"
-    is_other = work.is_from_other_code or bool(start.pretraining and start.pretraining.is_from_other_code)
+    is_other = work.is_from_other_code() or bool(start.pretraining and start.pretraining.is_from_other_code())
     run = {"command": work.command, "folder": str(work.folder), "from_other_code": is_other}
     return {"status": status, "reason": reason, **run}
 
 
-def scores_of(cell: Cell, since: float) -> list[CellScore]:
+def scores_of(cell: Cell) -> list[CellScore]:
     facts: dict[str, Any] = {"study": cell.study.name, "variant": cell.variant.name, "task": cell.task.name}
-    facts |= {"seed": cell.seed, "step": cell.step, **_status(cell.start, cell.work, since)}
+    facts |= {"seed": cell.seed, "step": cell.step, **_status(cell.start, cell.work)}
     pretraining = cell.start.pretraining_result
     if cell.study.zero_shot and pretraining and cell.step != pretraining.steps:
         facts["parameters"] = pretraining.parameters  # its held-out figures are of the last snapshot alone
@@ -105,7 +102,6 @@ class Summary:
     statuses: frozenset[str]
     predicts_one_class: bool = False
     margins: tuple[float, float] | None = None  # below and above the score, of its interval over the scored examples
-
     from_other_code: bool = False
 
     @classmethod

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from gptcli.data.tasks.recipe import Task
 from gptcli.metrics import find_metric
 from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all
+from gptcli.studies.plan import VariantModel
 from gptcli.studies.recipe import Study, Variant
-from gptcli.studies.report.scores import Summary
+from gptcli.studies.report.scores import Summary, held_out_score
 
 
 @dataclass(frozen=True)
@@ -204,8 +205,9 @@ def _on_one_line(summary: Summary) -> str:
     return f"{score} ({'; '.join(details)})" if details else score
 
 
-def pretraining_table(rows: dict[str, list[CellScore]]) -> TextTable:
-    """`rows` has a title for each model, and its held-out score for each seed."""
+def pretraining_table(models: dict[str, list[VariantModel]]) -> TextTable:
+    """`models` has a title for each row, and its model for each seed."""
+    rows = {title: list(map(held_out_score, seeds)) for title, seeds in models.items()}
     table = []
     for title, scores in rows.items():
         parameters = next((f"{score.parameters:,}" for score in scores if score.parameters), "-")
