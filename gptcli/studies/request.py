@@ -7,9 +7,11 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from gptcli.errors import Unavailable, UsageError
+from gptcli.jobs.finetune_plan import plan_finetuning
 from gptcli.records import Many, Record, validate
+from gptcli.runs.models import StoredModel
 from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, default_model, require_known, resolve
-from gptcli.studies.plan import Choice, Plan, choose_tasks
+from gptcli.studies.plan import Cell, Choice, Plan, choose_tasks
 from gptcli.studies.recipe import MOST_SEEDS, Study, Variant, find_scale, find_studies
 from gptcli.studies.report import FINDINGS_FILE, curves_file, figure_file
 from gptcli.studies.starts import ModelSources, find_finished_model
@@ -115,9 +117,16 @@ def plan_studies(request: StudyRequest, began: float, choice: Choice | None = No
     if names := ", ".join(dict.fromkeys(data.task.display_name for data in unused)):
         log.info(f"You have test labels for {names}. To score them beside the paper's, add --splits dev,test.")
     for cell in cells:
-        if not cell.start.why_unavailable and (cell.settings.transfer_layers or 0) > cell.start.config.n_layer:
-            raise UsageError(f"{cell.variant.name} of {cell.study.name} transfers more layers than the model has.")
+        if cell.start.pretraining and not cell.work and not cell.seed and not cell.study.zero_shot:
+            _check_before_pretraining(cell)
     return plan
+
+
+def _check_before_pretraining(cell: Cell) -> None:
+    """Planning a fine-tuning needs only the model's shape, so a wrong setting need not wait for its weights."""
+    name = f'The model of "{cell.variant.name}" in {cell.study.name}'
+    to_come = StoredModel(name, Path(), cell.start.config, is_stock=False, run=None)
+    plan_finetuning(cell.task.data, to_come, cell.overrides)
 
 
 def _default_scale(studies: list[Study], hardware: Hardware) -> str:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from markdown_it import MarkdownIt
 
 from gptcli.data.tasks.recipe import find_task
 from gptcli.errors import UsageError
+from gptcli.jobs.finetune import run_finetuning
 from gptcli.studies.ablate import resume_study
 from gptcli.system.templates import _markdown
 from tests.cli.test_hub import FIRST, SECOND, hub  # noqa: F401
@@ -79,6 +81,41 @@ def test_a_sweep_places_null_layers_at_the_top_and_words_side_by_side(pretrained
 )
 def test_a_setting_that_would_miss_its_stage_is_refused(text, flags, message):
     assert message in error_of(*study(text, *flags)) and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("transfer_layers: 3", "has 2 layers to work with, so transfer_layers cannot be 3"),
+        ("freeze_layers: 3", "has 2 layers to work with, so freeze_layers cannot be 3"),
+        ("temperature: 2", "has no classes"),
+    ],
+)
+def test_a_setting_that_fine_tuning_refuses_is_refused_before_the_pretraining(setting, message, corpus, published):
+    command = study(f"tasks: [stsb]\nsettings: {{{setting}}}", "--corpus", corpus, "--data", published)
+    assert message in error_of(*command, "--preset", "tiny", "--steps", 1) and not Path("runs").exists()
+
+
+def test_a_hub_model_that_moves_on_is_never_mixed_with_its_earlier_self(hub, corpus, monkeypatch, drawn):  # noqa: F811
+    run("pretrain", corpus, *MICRO, "--steps", 1)
+    run("export", "runs/pretrain", "--out", "later")
+    hub.commits[SECOND] = Path("later").resolve()
+    write_task("a.csv", "classification", 30)
+
+    def move_on_and_run(*given):
+        hub.branches["main"] = SECOND
+        for file in Path("later").iterdir():
+            huggingface_hub.hf_hub_download("someone/model", file.name)  # as another program would
+        run_finetuning(*given)
+
+    def commits():
+        cells = run_json(*study("tasks: [a.csv]", "--model", "someone/model", "--steps", 1, "--seeds", 2))["cells"]
+        return [json.loads(Path(cell["folder"], "run.json").read_text())["inputs"]["model_commit"] for cell in cells]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("gptcli.studies.work.run_finetuning", move_on_and_run)
+        assert commits() == [FIRST, FIRST]
+    assert commits() == [SECOND, SECOND]
 
 
 def test_a_publishers_checkpoints_draw_figure_2_with_no_pretraining(hub, corpus, published, drawn):  # noqa: F811

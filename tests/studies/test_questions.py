@@ -127,12 +127,18 @@ def test_a_variant_is_named_as_written_and_gets_all_that_it_asks_for(pretrained,
     Path("sub").mkdir()
     write_task("sub/a.csv", "classification", 30)
     run("export", pretrained, "--out", "sub/m")
+    for seed, name in enumerate(["a.txt", "b.txt"]):
+        Path("sub", name).write_text(prose(100, seed))
 
     def study(text):
         Path("sub/mine.yaml").write_text(f"tasks: [a.csv]\n{text}\n")
         return ["ablate", "sub/mine.yaml", "--model", pretrained, "--corpus", corpus, "--steps", 1]
 
     assert [cell["variant"] for cell in run_json(*study("vary: {model: [m]}"))["cells"]] == ["model=m"]
+    (cell,) = run_json(*study("vary: {corpus: [[a.txt, b.txt]]}"), *MICRO[:-2])["cells"]
+    model = json.loads(Path(cell["folder"], "run.json").read_text())["inputs"]["model"]
+    sources = json.loads(Path(model, "run.json").read_text())["inputs"]["corpus"]
+    assert [Path(source).parts[-2:] for source in sources] == [("sub", "a.txt"), ("sub", "b.txt")]
     assert "corpus would go unused" in error_of(*study("variants: [{name: both, model: m, corpus: a.csv}]"))
     cells = run_json(*study("vary: {pretraining.vocab_size: [270, 290]}"))["cells"]
     assert [json.loads(Path(cell["folder"], "config.json").read_text())["vocab_size"] for cell in cells] == [273, 293]
