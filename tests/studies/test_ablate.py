@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from tests.support import MICRO, error_of, read_rows, run, run_json, sets, start, wait_for, write_task
 
@@ -31,6 +32,16 @@ def ablate(corpus, published):
         "--max-examples",
         8,
     ]
+
+
+def without_pictures():
+    """For a process of its own, which no fixture reaches. Drawing takes longer than these runs."""
+
+    def save_nothing(figure, file, **_):
+        if isinstance(file, Path):
+            file.touch()
+
+    Figure.savefig = save_nothing
 
 
 def started(log):
@@ -94,7 +105,7 @@ def test_all_fills_every_cell_and_draws_both_figures(ablate):
         assert run_json(*shlex.split(cell["command"])[1:])["metrics"] == cell["metrics"]
 
 
-def test_a_score_on_part_of_a_split_has_that_parts_size(pretrained, published):
+def test_a_score_on_part_of_a_split_has_that_parts_size(pretrained, published, drawn):
     flags = ["--model", pretrained, "--data", published, "--steps", 1, "--max-examples", 4]
     command = ["ablate", "table2", "--tasks", "mnli", "--keep-weights", *flags]
     (cell,) = run_json(*command)["cells"]
@@ -113,7 +124,7 @@ def test_a_score_on_part_of_a_split_has_that_parts_size(pretrained, published):
     assert run_json(*command)["cells"] == [cell | {"metric_examples": {}}]
 
 
-def test_more_seeds_or_tasks_run_only_what_is_new(ablate):
+def test_more_seeds_or_tasks_run_only_what_is_new(ablate, drawn):
     dry = run(*ablate, "table4", "--tasks", "cola", "--dry-run")
     assert "2 runs to do" in dry.stderr and "Estimated time" in dry.stderr and not Path("runs").exists()
     assert len(started(run(*ablate, "table4", "--tasks", "cola").stderr)) == 2
@@ -124,13 +135,13 @@ def test_more_seeds_or_tasks_run_only_what_is_new(ablate):
 
 
 @posix_only
-def test_a_killed_study_gives_the_report_of_an_unbroken_one(ablate):
-    command = [*ablate, "--tasks", "rte,stsb", "--steps", 12, "--save-every", 2, "--out", "out"]
+def test_a_killed_study_gives_the_report_of_an_unbroken_one(ablate, drawn):
+    command = [*ablate, "--tasks", "rte,stsb", "--steps", 4, "--save-every", 2, "--out", "out"]
     run(*command)
     expected = reports_in("out")
     shutil.rmtree("out")
 
-    process = start(*command)
+    process = start(*command, before=without_pictures)
     wait_for(
         lambda: (
             len(list(Path("out/cells").glob("*/loss.png"))) >= 3 and list(Path("out/cells").glob("*/metrics.jsonl"))[3:]
@@ -146,23 +157,24 @@ def test_a_killed_study_gives_the_report_of_an_unbroken_one(ablate):
 
 @posix_only
 def test_two_workers_share_out_the_cells(ablate):
-    workers = [start(*ablate, "--tasks", "rte,cola,mrpc", "--steps", 20, "--out", "out", log=name) for name in "ab"]
+    command = [*ablate, "--tasks", "rte,cola", "--out", "out"]
+    workers = [start(*command, log=name, before=without_pictures) for name in "ab"]
     for worker in workers:
         worker.join()
     first, second = (started(Path(name).read_text()) for name in "ab")
     assert [worker.exitcode for worker in workers] == [0, 0] and first and second
-    assert first + second == Counter(finished("out")) and len(finished("out")) == 14
+    assert first + second == Counter(finished("out")) and len(finished("out")) == 10
 
 
 @posix_only
 def test_a_worker_takes_over_from_one_that_died(ablate):
-    command = [*ablate, "table4", "--tasks", "cola", *sets(**{"pretraining.steps": 150}), "--out", "out"]
+    command = [*ablate, "table4", "--tasks", "cola", *sets(**{"pretraining.steps": 80}), "--out", "out"]
     doomed = start(*command, log="doomed")
     wait_for(lambda: list(Path("out").glob("pretraining/*/metrics.jsonl")))
     import psutil
 
     psutil.Process(doomed.pid).suspend()
-    heir = start(*command, log="heir")
+    heir = start(*command, log="heir", before=without_pictures)
     wait_for(lambda: Path("heir").exists() and "Waiting for" in Path("heir").read_text())
     doomed.kill()
     heir.join()
@@ -212,7 +224,7 @@ def test_the_demo_scale_needs_no_data(drawn):
     assert [(cell["task"], cell["status"]) for cell in cells] == [("docstrings", "done")] * 4
 
 
-def test_of_steps_and_epochs_the_shorter_holds(pretrained, published):
+def test_of_steps_and_epochs_the_shorter_holds(pretrained, published, drawn):
     flags = ["--model", pretrained, "--data", published, "--tasks", "rte", "--batch-size", 4]
     (cell,) = run_json("ablate", "table2", *flags, "--steps", 50, "--epochs", 1)["cells"]
     assert records(cell)[0]["result"]["steps"] == 3  # 11 examples

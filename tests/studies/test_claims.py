@@ -33,19 +33,19 @@ FORMULAS = {
 }
 
 
-def verdict_on(task, examples, predictions, trial=0):
+def verdict_on(task, examples, predictions, with_intervals=False):
     """Judge variants a and b. `predictions` has, for each, a list of answers for each seed."""
     scores = []
     for variant, by_seed in predictions.items():
         for seed, answers in enumerate(by_seed):
-            folder = Path(f"{variant}-{seed}-{trial}")
+            folder = Path(f"{variant}-{seed}")
             folder.mkdir()
             rows = [{"label": e.label, "part": e.part, "prediction": p} for e, p in zip(examples, answers, strict=True)]
             (folder / "scores-dev.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
             known = {"study": "s", "task": task.name, "split": "dev", "status": "done", "step": None}
             resampled = intervals.jackknife(task, examples, answers)
             metrics = {task.metrics[0]: resampled.value}
-            known["interval"] = intervals.score_interval(resampled) if trial == "with intervals" else None
+            known["interval"] = intervals.score_interval(resampled) if with_intervals else None
             scores.append(CellScore(**known, folder=str(folder), variant=variant, seed=seed, metrics=metrics))
     split = Split("dev", examples, len(examples))
     return judge("s", CLAIM, [task], scores, {score.folder: split for score in scores})
@@ -75,7 +75,7 @@ def test_an_f1_that_always_saying_yes_would_match_is_at_chance():
     examples = [Example((str(number), ""), label=int(number % 3 == 0)) for number in range(900)]
     coins = np.random.default_rng(0).random(900)
     answers = {"a": [(coins < 0.9).astype(int).tolist()], "b": [(coins < 0.1).astype(int).tolist()]}
-    result = verdict_on(find_task("qqp"), examples, answers, "with intervals")
+    result = verdict_on(find_task("qqp"), examples, answers, with_intervals=True)
     assert result.low > 0.2 and result.reason == "both sides are at chance"
 
 
@@ -133,10 +133,12 @@ def test_intervals_cover_the_truth_95_times_in_100(name, metric, sizes, together
     population, answers, _ = simulate(task, {None: 10_000}, 1, rng)
     true_score = FORMULAS[metric]([example.label for example in population], answers)
     false_verdicts = missed_scores = 0
-    for trial in range(TRIALS):
-        examples, a, b = simulate(task, sizes, together, rng)
-        false_verdicts += verdict_on(task, examples, {"a": [a], "b": [b]}, trial).verdict != "not resolved"
-        low, high = intervals.score_interval(intervals.jackknife(task, examples, a))
+    for _ in range(TRIALS):
+        examples, *answers = simulate(task, sizes, together, rng)
+        a, b = (intervals.jackknife(task, examples, one) for one in answers)
+        _, (low, high) = intervals.difference_interval([[(a, b)]])
+        false_verdicts += not low <= 0 <= high
+        low, high = intervals.score_interval(a)
         missed_scores += not low <= true_score <= high
     # 6 misses are expected. A true 95% interval has none, or more than 13, in under 1% of such tests.
     assert 1 <= false_verdicts <= 13 and 1 <= missed_scores <= 13

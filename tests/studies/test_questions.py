@@ -159,28 +159,21 @@ def test_a_claim_has_no_verdict_at_chance_or_when_more_differs_than_it_names(cor
         Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace(change, "backbone: lstm"))
 
 
-def test_compare_gives_the_difference_of_two_scores_as_a_claim_would(pretrained):
-    write_task("a.csv", "classification", 200)
-    variants = "[{name: a, settings: {lr: 1.0e-9}}, {name: b, settings: {lr: 2.0e-3, epochs: 10}}]"
-    Path("mine.yaml").write_text(f"tasks: [a.csv]\nvariants: {variants}\nclaims: [{{text: x, better: b, worse: a}}]\n")
-    study = run_json("ablate", "mine.yaml", "--model", pretrained)
-    a, b = study["cells"]
-    result = run_json("compare", a["folder"], b["folder"])
-    assert (result["a"], result["b"]) == (a["metrics"]["accuracy"], b["metrics"]["accuracy"])
-    assert result["difference"] == result["b"] - result["a"] != 0 and result["examples"] == a["examples"]
-    assert [result[key] for key in ("low", "high")] == pytest.approx(
-        [study["claims"][0][key] for key in ("low", "high")]
-    )
-    assert re.search(r"interval is -?\d", run("compare", a["folder"], b["folder"]).stdout)
-
-
-def test_a_claim_about_large_tasks_has_no_verdict_on_a_small_one(pretrained):
+def test_compare_agrees_with_a_claim_and_one_about_large_tasks_has_no_verdict_on_a_small_one(pretrained):
     write_task("a.csv", "classification", 200)
     variants = "[{name: a, settings: {lr: 1.0e-9}}, {name: b, settings: {lr: 2.0e-3, epochs: 10}}]"
     claims = ", ".join(f"{{text: x, better: b, worse: a, least_train_examples: {size}}}" for size in (100, 1000))
     Path("mine.yaml").write_text(f"tasks: [a.csv]\nvariants: {variants}\nclaims: [{claims}]\n")
-    small, large = run_json("ablate", "mine.yaml", "--model", pretrained)["claims"]
+    study = run_json("ablate", "mine.yaml", "--model", pretrained)
+    small, large = study["claims"]
     assert (small["verdict"], large["verdict"]) == ("supported", "no verdict") and "1,000 training" in large["reason"]
+
+    a, b = study["cells"]
+    result = run_json("compare", a["folder"], b["folder"])
+    assert (result["a"], result["b"]) == (a["metrics"]["accuracy"], b["metrics"]["accuracy"])
+    assert result["difference"] == result["b"] - result["a"] != 0 and result["examples"] == a["examples"]
+    assert (result["low"], result["high"]) == pytest.approx((small["low"], small["high"]))
+    assert re.search(r"interval is -?\d", run("compare", a["folder"], b["folder"]).stdout)
 
 
 def test_compare_refuses_different_examples_and_offers_what_helps(pretrained, published):
