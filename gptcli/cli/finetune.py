@@ -53,7 +53,7 @@ def run(flags: o.Flags) -> Output:
 
     if flags.pop("dry_run", False):
         return _dry_run(finetune(**flags, dry_run=True))
-    return output_of(finetune(**flags), is_own_file="train" in flags)
+    return output_of(finetune(**flags, dry_run=False), is_own_file="train" in flags)
 
 
 def _dry_run(plan: "DryRun") -> Output:

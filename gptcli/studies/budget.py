@@ -49,9 +49,8 @@ class Budget:
         count = bisect_right(range(1, len(ranked) + 1), left / 2, key=lambda n: self.seconds(ranked[:n], enough, 1))
         tasks = ranked[: max(count, 1)]
         seeds = self.plan.seeds or self._seeds(tasks, enough, left)
-        most = max(
-            len(c.task.data.split("train", c.settings.train_cap).examples) for c in self._cells if c.task.name in tasks
-        )
+        chosen = [cell for cell in self._cells if cell.task.name in tasks]
+        most = max(len(cell.task.data.split("train", cell.settings.train_cap).examples) for cell in chosen)
         examples = bisect_right(range(1, most + 1), left, key=lambda n: self.seconds(tasks, n, seeds))
         examples = max(examples, _FEWEST_EXAMPLES)
         cap = examples if examples < most else None

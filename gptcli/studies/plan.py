@@ -159,13 +159,11 @@ class Plan:
         return cells
 
     def _overrides(self, study: Study, variant: Variant, task: StudyTask) -> dict[str, Any]:
-        recipe = task.data.task
+        recipe, scale = task.data.task, self.sources.scale
         # A layer that gives one length drops the others, so --epochs has to come along with --steps.
         keys = ["max_examples", "max_train_examples", *(["steps", "epochs"] if "steps" in self.overrides else [])]
         for_every_run = {key: value for key, value in self.overrides.items() if key in keys}
-        overrides = merge_layers(
-            self.sources.scale.settings, study.settings, self.overrides, variant.settings, for_every_run
-        )
+        overrides = merge_layers(scale.settings, study.settings, self.overrides, variant.settings, for_every_run)
         if study.zero_shot:
             return overrides
         # Every cell scores what any of the paper's studies asks for, so that they can share it.

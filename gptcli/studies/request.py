@@ -144,9 +144,8 @@ def _refuse_what_needs_tasks(have_tasks: list[bool], request: StudyRequest) -> N
     unused = [key for key in request.settings if key in FinetuneSettings.model_fields and key != "steps"]
     if unused and not any(have_tasks):
         key = unused[0]
-        way_out = (
-            f"--set pretraining.{key}={request.settings[key]}" if key in PretrainSettings.model_fields else "--tasks"
-        )
+        for_pretraining = f"--set pretraining.{key}={request.settings[key]}"
+        way_out = for_pretraining if key in PretrainSettings.model_fields else "--tasks"
         raise UsageError(f"{key} would apply to fine-tuning, and this study has no tasks. Use {way_out}.")
 
 

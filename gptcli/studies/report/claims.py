@@ -30,7 +30,7 @@ def judge(
         return [score for score in found if score and score.metrics[task.metrics[0]] is not None]
 
     def resampled(task: Task, seed: int) -> tuple[Jackknife, Jackknife]:
-        better, worse = (jackknife_of(task, score, splits[str(score.folder)]) for score in pair(task, seed))
+        better, worse = (_jackknife_of(task, score, splits[str(score.folder)]) for score in pair(task, seed))
         return better, worse
 
     every_seed = sorted({seed for *_, seed in by_key if seed is not None})
@@ -119,7 +119,7 @@ def _is_at_chance(task: Task, score: CellScore, split: Split) -> bool:
     return score.interval[1] >= chance if METRICS[metric].sign < 0 else score.interval[0] <= chance
 
 
-def jackknife_of(task: Task, score: CellScore, split: Split) -> Jackknife:
+def _jackknife_of(task: Task, score: CellScore, split: Split) -> Jackknife:
     path = Path(str(score.folder), f"scores-{score.split}.jsonl")
     key = (path.resolve(), path.stat().st_mtime_ns if path.exists() else 0)
     if key not in _jackknives:

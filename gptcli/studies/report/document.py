@@ -217,10 +217,6 @@ def _subsets(cells: list[Cell]) -> list[str]:
 
 
 def _unlabelled(cells: list[Cell]) -> list[str]:
-    left_out = [
-        f"{cell.task.data.task.display_name} {name}"
-        for cell in cells
-        for name in cell.study.splits
-        if name not in cell.splits
-    ]
+    asked = [(cell, name) for cell in cells for name in cell.study.splits]
+    left_out = [f"{cell.task.data.task.display_name} {name}" for cell, name in asked if name not in cell.splits]
     return [f"Not scored, for want of labels: {', '.join(dict.fromkeys(left_out))}."] if left_out else []

@@ -108,14 +108,10 @@ def _draw_sweep(figure: Any, section: Section, key: str, rows: int) -> None:
         columns = [column for column in scores.columns() if column.task is task and column.part is None]
         styled = product(lines, zip(columns, cycle(_STYLES)))
         for (others, (column, (line, marker))), colour in zip(styled, cycle(_COLOURS)):
-            # With snapshots, the last one stands for its variant.
-            summaries = {
-                v.name: column.summary(v, step) for _, v, step in scores.lines() if places[v.name][0] == others
-            }
+            on_line = [(variant, step) for _, variant, step in scores.lines() if places[variant.name][0] == others]
+            summaries = {variant.name: column.summary(variant, step) for variant, step in on_line}  # the last snapshots
             shift = 0 if is_numeric else 0.4 * ((lines.index(others) + 0.5) / len(lines) - 0.5)  # side by side
-            points = [
-                (positions[values[name]] + shift, summary) for name, summary in summaries.items() if summary.values
-            ]
+            points = [(positions[values[name]] + shift, one) for name, one in summaries.items() if one.values]
             label = ", ".join(filter(None, [others, column.scored_on]))
             _draw_points(axes, points, color=colour, linestyle=line if is_numeric else "", marker=marker, label=label)
         _draw_references(axes, scores, columns[0])
