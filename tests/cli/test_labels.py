@@ -459,33 +459,6 @@ def test_dotted_codes_stay_apart():
     assert read(save("a.csv", text=TEXTS, label=CODES), format="classification") == right([code] for code in CODES)
 
 
-SECTIONS = ["1.1", "2.3", "4.2"] * 10
-
-
-def test_a_few_dotted_labels_are_asked_about_even_if_none_collide():
-    assert "amounts or classes" in refusal(save("a.csv", text=TEXTS, label=SECTIONS))
-    assert "amounts or classes" in refusal(lines("b.csv", map("{},{}".format, TEXTS, SECTIONS)), no_header=True)
-    assert read("a.csv", format="classification") == right([code] for code in SECTIONS)
-    earlier = read_task("a.csv", None, FileFlags(regression=True)).task.layout
-    assert read_task("a.csv", None, FileFlags(), earlier).task.regression
-
-
-@pytest.mark.parametrize(
-    ("name", "cells"),
-    [
-        ("price", SECTIONS),
-        ("score", SECTIONS),
-        ("target", SECTIONS),
-        ("label", ["1.5", "2.5", "3.25"] * 10),
-        ("label", ["0.1", "0.4", "0.9"] * 10),
-        ("label", ["1.2", "3.0", "4.6"] * 10),
-        ("label", [f"{n + 1}.3" for n in range(30)]),
-    ],
-)
-def test_ordinary_amounts_are_not_asked_about(name, cells):
-    assert read(save("a.csv", text=TEXTS, **{name: cells})) == dict(zip(TEXTS, map(float, cells), strict=True))
-
-
 @pytest.mark.parametrize("cells", [[1, 2, 3] * 10, ["3", "7", "3,7"] * 10])
 def test_overwrite_forgets_that_a_stopped_run_was_a_regression(pretrained, monkeypatch, cells):
     command = ["finetune", "--train", save("a.csv", text=TEXTS, label=cells), "--model", pretrained, "--steps", 2]

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 _FEW_NUMBERS = 20
 _FEW_VALUES = 5
 _CODE = re.compile(r"\d+\.\d\d?\.[\d.]+|0\d+\.\d+")  # 1.2.3 and 01.5
-_SECTION = re.compile(r"[1-9]\d*\.[1-9]\d?")  # 2.3, but not 2, 2.0, 0.3 or 2.05
 _CLASS_WORDS = {"class", "category", "code", "topic", "intent", "section"}
 _AMOUNTS_OR_CLASSES = "For amounts, add --regression. For classes, give --format, such as --format classification."
 _NO_SEPARATOR = "\0"
@@ -166,7 +165,9 @@ def _is_regression(table: Table, label: str, counts: dict[str, int], format: For
         return False
     are_few = len(counts) <= _FEW_NUMBERS
     if not all(number.is_integer() for number in numbers):
-        may_be_codes = not is_named_score and _may_be_codes(label, counts, numbers, is_named_label)
+        # As numbers, the codes 2.1 and 2.10 would be one value.
+        has_codes = len(set(numbers)) < len(numbers) or any(map(_CODE.fullmatch, counts))
+        may_be_codes = not is_named_score and (has_codes or not _CLASS_WORDS.isdisjoint(words(label)))
         if may_be_codes and not format:
             example = excerpt(first_of(list(counts), 5))
             raise ambiguity(table, f'whether {example} in "{label}" are amounts or classes', _AMOUNTS_OR_CLASSES)
@@ -174,17 +175,6 @@ def _is_regression(table: Table, label: str, counts: dict[str, int], format: For
     if are_few or format or is_named_label:
         return False
     raise ambiguity(table, f'whether the many whole numbers of "{label}" are amounts or classes', _AMOUNTS_OR_CLASSES)
-
-
-def _may_be_codes(column: str, counts: dict[str, int], numbers: list[float], is_named_label: bool) -> bool:
-    """Tell whether numbers that are not all whole may name classes, as 2.3 names a section."""
-    would_merge = len(set(numbers)) < len(numbers)  # 2.1 and 2.10
-    if would_merge or any(map(_CODE.fullmatch, counts)) or _CLASS_WORDS.intersection(words(column)):
-        return True
-    # Prices look the same, so these count only in a column that is named as the label, or has no name.
-    are_like_sections = all(map(_SECTION.fullmatch, counts)) and not all(number % 0.25 == 0 for number in numbers)
-    recur = len(counts) <= _FEW_NUMBERS and sum(counts.values()) >= 2 * len(counts)
-    return are_like_sections and recur and (is_named_label or column.isdecimal())
 
 
 def _check_names(table: Table, column: str, names: list[str]) -> None:
