@@ -16,7 +16,7 @@ GPTCLI = [sys.executable, "-m", "gptcli"]
 class Measurement:
     output: str
     seconds: float
-    peak_bytes: int  # resident, without pages mapped from files
+    peak_bytes: int  # resident, so weights count alike whether they are copied or mapped from their file
 
 
 def measure(*words: object, env: dict[str, str] | None = None) -> Measurement:
@@ -25,8 +25,7 @@ def measure(*words: object, env: dict[str, str] | None = None) -> Measurement:
         process = psutil.Popen(list(map(str, words)), stdout=output, stderr=errors, env=env)
         while process.poll() is None:
             with suppress(psutil.Error):
-                memory = process.memory_info()
-                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+                peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
         seconds = time.perf_counter() - began
         output.seek(0)

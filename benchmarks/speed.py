@@ -51,6 +51,7 @@ WORK = {
     "lora": Work("Fine-tune SmolLM2 on SST-2, LoRA of rank 8", 32, 4, task="sst2", model=SMOL, lora=8),
     "predict": Work("`predict` with the default classifier", 32, 4),
     "paper": Work("Pretrain `paper`, batch 4", 4, 3, preset="paper"),
+    "paper64": Work("Pretrain `paper`", 64, 2, preset="paper"),
     "rte": Work("Fine-tune distilgpt2 on RTE", 32, 3, task="rte", model=GPT2),
     "story_cloze": Work("Fine-tune distilgpt2 on Story Cloze", 32, 3, task="story_cloze", model=GPT2),
     "race": Work("Fine-tune distilgpt2 on RACE, batch 4", 4, 3, task="race", model=GPT2),

@@ -32,7 +32,7 @@ from gptcli.runs.models import find_start, tokenizer_for_run
 from gptcli.runs.record import RunInputs, RunRecord, read_run
 from gptcli.scoring.bag_of_words import BagOfWords
 from gptcli.scoring.confidence import draw_precision_recall, is_yes_or_no, with_confidence
-from gptcli.scoring.predictions import Predictions, Predictor, read_answers, write_predictions
+from gptcli.scoring.predictions import Answer, Predictions, Predictor, read_answers, write_predictions
 from gptcli.scoring.scores import metrics_of, score_predictions
 from gptcli.scoring.vectors import TrainingTexts
 from gptcli.settings import GPT2_MODEL, PROMPT_MODEL, FinetuneSettings, Method, Reading, default_model, resolve
@@ -219,7 +219,9 @@ def _by_folds(plan: FinetunePlan, folder: Path) -> tuple[Predictions, list[Label
     fold_of = fold_numbers(examples, plan.task.layout, count)
     settings = plan.settings.model_copy(update={"folds": None, "also_score": []})
     execution = plan.execution.model_copy(update={"save_weights": False, "tracker": []})
-    answers, baseline, truncated = {}, {}, 0
+    answers: dict[int, Answer] = {}
+    baseline: dict[int, Label] = {}
+    truncated = 0
     for fold in range(count):
         log.info(f"Fold {fold + 1} of {count}.")
         rows = [row for row in range(len(examples)) if fold_of[row] == fold]

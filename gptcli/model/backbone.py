@@ -75,7 +75,7 @@ class GptcliModel(GptcliPreTrainedModel):
 
     def run_padded(self, batch: FlatBatch) -> Tensor:
         """Send a flat batch through the plain `forward`."""
-        if batch.repeats is not None or any(group.mask is not None for group in batch.groups):
+        if any(group.mask is not None for group in batch.groups):
             raise ValueError("Sequences that share a prefix cannot be run padded.")
         rows = zip(batch.to_rows(batch.tokens), batch.to_rows(torch.ones_like(batch.tokens)), strict=True)
         return batch.from_rows([self(tokens, mask).last_hidden_state for tokens, mask in rows])

@@ -149,8 +149,7 @@ def _flat_attention(
     width = q.shape[-1]
     if not math.isclose(scaling, width**-0.5):
         q = q * (scaling * width**0.5)
-    grouped = [x[0].to(v.dtype).transpose(0, 1).unflatten(1, (k.shape[1], -1)) for x in (q, k, v)]
-    queries, keys, values = (x.flatten(1, 2) for x in torch.broadcast_tensors(*grouped))  # a key for each query
+    queries, keys, values = (x[0].to(v.dtype).transpose(0, 1) for x in (q, k, v))
     return flat_attention(flat_batch, given.get("dropout", 0.0), queries, keys, values)[None], None
 
 

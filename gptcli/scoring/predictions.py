@@ -87,7 +87,7 @@ class _Row(BaseModel):
 def write_predictions(split: Split, predictions: Predictions, path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for example, answer in zip(split.examples, predictions.answers, strict=True):
-            row = {"index": example.index, "part": example.part, "label": example.label}
+            row: dict[str, object] = {"index": example.index, "part": example.part, "label": example.label}
             row |= {"prediction": answer.value, "confidence": answer.confidence, "probabilities": answer.probabilities}
             file.write(json.dumps(row) + "\n")
 

@@ -12,15 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gptcli.data.tasks.batches import TaskBatches
+from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.model.fast.packing import merge, pack
 from gptcli.model.head_start import _MODESTY, head_for_classes
+from gptcli.model.weights.transfer import start_task_model
+from gptcli.runs.models import find_model
 from gptcli.scoring.predictions import Predictor
 from gptcli.scoring.vectors import TrainingTexts
 from gptcli.settings import FinetuneSettings
 from gptcli.system.hardware import Hardware
 from tests.model.test_decoders import save_decoder
-from tests.model.test_flat_batches import KINDS, TOKENIZER, assert_same_update, gradient_of, padded, task_of
+from tests.model.test_flat_batches import DEVICES, KINDS, TOKENIZER, assert_same_update, gradient_of, padded, task_of
 from tests.support import (
     MICRO,
     error_of,
@@ -67,13 +70,31 @@ def test_a_shared_prompt_frozen_states_and_a_short_last_block_give_the_plain_upd
     assert "frozen" not in calls and calls[0] <= sum(len(inputs.sequences(n)) for n in range(7))
 
 
-def test_a_shared_prompt_has_the_plain_auxiliary_loss_and_gradient():
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shared_prompt_has_the_plain_auxiliary_loss_and_gradient(device):
     model, examples, _ = task_of("entailment")
     model.config.prompt = ["Read: ", " and ", " is"]
     inputs = Inputs(examples, "entailment", TOKENIZER.with_prompt(*model.config.prompt), 200)
     labels = torch.tensor([example.label for example in examples])
     loss = model(*padded(inputs), labels=labels, lm_coef=0.5).loss
-    assert_same_update(model, TaskBatches(inputs, labels, 7, 0, 0.5, True), 10_000, loss, gradient_of(loss, model))
+    batches = TaskBatches(inputs, labels, 7, 0, 0.5, True)
+    assert_same_update(model, batches, 10_000, loss, gradient_of(loss, model), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shared_prompt_with_fewer_heads_of_keys_has_the_plain_gradient(device):
+    save_decoder("qwen2")
+    stored = find_model("stock")
+    config = stored.config_with(task_format="classification", id2label={0: "a", 1: "b"}, dropout=0.0, head_dropout=0.0)
+    model = start_task_model(config, stored.weights(), range(320, 320), None, "stock")
+    assert config.stock["num_key_value_heads"] < config.n_head
+    examples = [Example(("the cat is good " * count,)) for count in (1, 9, 2, 3)]
+    inputs = Inputs(examples, "classification", stored.tokenizer.with_prompt("the dog was bad: ", "", " is"), 128)
+    labels = torch.tensor([0, 1, 1, 0])
+    loss = model(*padded(inputs), labels=labels).loss
+    model.transformer.lm_head = None  # which no label's loss reaches
+    batches = TaskBatches(inputs, labels, 4, 0, 0.0, True)
+    assert_same_update(model, batches, 10_000, loss, gradient_of(loss, model), device)
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=2, max_size=5), st.integers(1, 60))
@@ -82,10 +103,10 @@ def test_a_shared_start_is_packed_once_and_begins_every_row(texts, shared):
     batch, paths = pack([merge([np.array(sequence)]) for sequence in sequences], shared)
     assert batch.tokens.tolist().count(9) == shared
     numbered, seen = batch.to_rows(torch.arange(1, len(batch.tokens) + 1)), {}
-    for group, rows in zip(batch.groups, numbered, strict=True):
-        causal = torch.ones(group.rows, 1, group.length, group.length, dtype=torch.bool).tril()
-        for row, mask in zip(rows - 1, causal if group.mask is None else group.mask, strict=True):
-            seen |= {int(query): row[keys].tolist() for query, keys in zip(row, mask[0], strict=True)}
+    for group, rows in zip(batch.groups[1:], numbered[1:], strict=True):
+        for row, mask in zip(rows - 1, group.mask, strict=True):
+            keys = torch.cat([torch.arange(group.shared), row])
+            seen |= {int(query): keys[visible].tolist() for query, visible in zip(row, mask[0], strict=True)}
     for sequence, path in zip(sequences, paths, strict=True):
         assert batch.tokens[path].tolist() == sequence and seen[path[-1]] == path.tolist()
 

@@ -105,9 +105,10 @@ def padded(inputs):
 
 def assert_same_update(model, source, budget, loss, gradient, device="cpu", **options):
     outcome, actual = update_of(model, source, budget, device, **options)
-    assert outcome.losses["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    rounding = 1e-5 if device == "cpu" else 5e-5  # a GPU adds up in another order
+    assert outcome.losses["loss"] == pytest.approx(loss.item(), abs=rounding)
     assert outcome.norm == pytest.approx(gradient.norm().item(), rel=1e-4)
-    torch.testing.assert_close(actual, gradient, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(actual, gradient, atol=rounding, rtol=1e-4)
 
 
 def batches_of(model, examples, inputs, batch_size, lm_coef):

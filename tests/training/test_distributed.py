@@ -57,7 +57,7 @@ def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
         write_task("dev.csv", "multiple-choice", 11, 1),
     ]
     finetune = ["finetune", *files, "--model", pretrained, *EXACT, *sets(head_dropout=0), "--batch-size", 4, "--json"]
-    finetune += ["--steps", 9]  # over many, Adam makes rounding in the keys' bias, whose gradient is 0, into a drift
+    finetune += ["--steps", 9, *sets(epsilon=1e-5)]  # or Adam blows up the rounding in gradients that should be 0
     text = ["eval", pretrained, "--text", corpus, "--precision", "fp32", "--json"]
     alone = {
         name: json.loads(run(*words, "--out", name).stdout) for name, words in (("lm", pretrain), ("task", finetune))

@@ -25,15 +25,26 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 def flat_attention(batch: FlatBatch, rate: float, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Map queries, keys and values, each (N, H, D), to the mixed values, one group of rows at a time."""
     mixed = []
-    for group, *rows in zip(batch.groups, *map(batch.to_rows, (queries, keys, values)), strict=True):
-        q, k, v = (x.transpose(1, 2) for x in rows)
+    for group, q, k, v in zip(batch.groups, *map(batch.to_rows, (queries, keys, values)), strict=True):
+        if group.shared:  # as from a cache, each row gets the keys and values of the prompt's start
+            k = torch.cat([keys[: group.shared].expand(group.rows, -1, -1, -1), k], dim=1)
+            v = torch.cat([values[: group.shared].expand(group.rows, -1, -1, -1), v], dim=1)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         mixed.append(attention_kernel(q, k, v, group.mask, rate).transpose(1, 2))
     return batch.from_rows(mixed)
 
 
 def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
-    """All are (R, H, L, D). `visible`, (R, 1, L, L), is at least causal, and None is just that."""
-    if queries.device.type == "cpu" and values.requires_grad:
+    """All are (R, H, L, D). `visible`, (R, 1, L, L), is at least causal, and None is just that.
+
+    Keys and values may have fewer heads, each of which serves several of the queries', and may begin earlier.
+    """
+    is_cpu = queries.device.type == "cpu"
+    is_banded = is_cpu and values.requires_grad and keys.shape[2] == queries.shape[2]
+    is_grouped = keys.shape[1] < queries.shape[1]
+    if is_grouped and (is_banded or not is_cpu):  # only the CPU's fused kernel takes both fewer heads and a mask
+        keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    if is_banded:
         if values.dtype == torch.float16:  # scores can pass its largest number, so fused kernels hold them in fp32 too
             with torch.autocast("cpu", enabled=False):
                 return attention_kernel(queries.float(), keys.float(), values.float(), visible, rate).half()
@@ -42,7 +53,8 @@ def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Ten
         with torch.enable_grad():  # a frozen layer: MPS has dropout only in the kernel that it takes for a gradient
             return attention_kernel(queries, keys, values.detach().requires_grad_(), visible, rate).detach()
     with sdpa_kernel(_BACKENDS):
-        return F.scaled_dot_product_attention(queries, keys, values, visible, rate, is_causal=visible is None)
+        options = {"is_causal": visible is None, "enable_gqa": is_grouped and is_cpu}
+        return F.scaled_dot_product_attention(queries, keys, values, visible, rate, **options)
 
 
 def _bands(length: int) -> list[tuple[int, int]]:

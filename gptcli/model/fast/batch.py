@@ -36,14 +36,16 @@ class RowGroup(_Tensors):
     rows: int
     length: int
     visible_until: Tensor | None = None  # (R, L); None if every row is a plain sequence
+    shared: int = 0  # P, the batch's first tokens, which every row continues
 
     @cached_property
     def mask(self) -> Tensor | None:
-        """Return True where a query may see a key, (R, 1, L, L), or None for plain causal attention."""
+        """Return True where a query may see a key, (R, 1, L, P + L), or None for plain causal attention."""
         if self.visible_until is None:
             return None
         place = torch.arange(self.length, device=self.visible_until.device)
-        return (place[:, None] >= place) & (place[:, None] < self.visible_until[:, None, None, :])
+        own = (place[:, None] >= place) & (place[:, None] < self.visible_until[:, None, None, :])
+        return torch.nn.functional.pad(own, (self.shared, 0), value=True)
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,11 @@ class FlatBatch(_Tensors):
     groups: list[RowGroup]
     slots: Tensor | None = None  # (N,) each token's place in the rows laid end to end; None if they need no padding
     padding: Tensor | None = None  # the places that hold no token of their own
-    repeats: Tensor | None = None  # (rows, P) the places where other rows begin with the first P tokens too
 
     def to_rows(self, flat: Tensor) -> list[Tensor]:
         """Turn (N, …) into one (R, L, …) for each group, with zeros after the end of each row."""
         if self.slots is not None:
-            tokens, flat = flat, _Move.apply(flat, self.pad, self.unpad)
-            if self.repeats is not None:
-                flat[self.repeats] = tokens[: self.repeats.shape[1]]
+            flat = _Move.apply(flat, self.pad, self.unpad)
         pieces = flat.split([group.rows * group.length for group in self.groups]) if len(self.groups) > 1 else [flat]
         return [piece.unflatten(0, (group.rows, -1)) for piece, group in zip(pieces, self.groups, strict=True)]
 

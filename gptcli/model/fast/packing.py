@@ -12,7 +12,6 @@ from gptcli.model.fast.batch import FlatBatch, RowGroup
 _LEAST_FILL = 0.7
 # CPU matrix kernels are compiled for each shape, so padded lengths are kept to a few.
 _LENGTH_STEP = 16
-_OWN_TOKENS_PER_SHARED = 1.3  # in a row. The square of its length, for each token of its own, is least near 1.
 
 
 @dataclass(frozen=True)
@@ -52,31 +51,31 @@ def merge(sequences: Sequence[np.ndarray]) -> TokenTree:
 def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np.ndarray]]:
     """Return the batch, and the places in it of every sequence's tokens, in the order given.
 
-    All rows begin with the same `shared` tokens, such as a prompt's. The batch holds those once.
+    All rows begin with the same `shared` tokens, such as a prompt's. The batch holds those once, before the rest.
     """
-    rows = _joined(rows, shared) if shared else rows
     groups: list[list[int]] = []
-    for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
-        if groups and len(rows[number]) >= _LEAST_FILL * _round_up(len(rows[groups[-1][0]])) - _LENGTH_STEP:
+    sizes = [len(row) - shared for row in rows]
+    for number in sorted(range(len(rows)), key=lambda number: -sizes[number]):
+        if groups and sizes[number] >= _LEAST_FILL * _round_up(sizes[groups[-1][0]]) - _LENGTH_STEP:
             groups[-1].append(number)
         else:
             groups.append([number])
-    shared = shared if len(rows) > 1 else 0
-    needs_padding = shared > 0 or len({len(row) for row in rows}) > 1
+    needs_padding = len(set(sizes)) > 1
 
-    row_groups, slots, tokens, positions, repeats, places = [], [], [], [], [], {}
-    flat_size = padded_size = 0
+    row_groups = [RowGroup(1, shared)] if shared else []
+    tokens, positions, slots = [rows[0].tokens[:shared]], [rows[0].positions[:shared]], [np.arange(shared)]
+    flat_size = padded_size = shared
+    places = {}
     for group in groups:
-        length = _round_up(len(rows[group[0]])) if needs_padding else len(rows[group[0]])
-        row_groups.append(_row_group([rows[number] for number in group], length))
+        length = _round_up(sizes[group[0]]) if needs_padding else sizes[group[0]]
+        row_groups.append(_row_group([rows[number] for number in group], length, shared))
         for number in group:
-            row, known = rows[number], shared if flat_size else 0  # the first row brings the shared tokens
-            places[number] = np.concatenate([np.arange(known), flat_size + np.arange(len(row) - known)])
-            tokens.append(row.tokens[known:])
-            positions.append(row.positions[known:])
-            slots.append(padded_size + np.arange(known, len(row)))
-            repeats.append(padded_size + np.arange(known))
-            flat_size += len(row) - known
+            own = np.arange(sizes[number])
+            places[number] = np.concatenate([np.arange(shared), flat_size + own])
+            tokens.append(rows[number].tokens[shared:])
+            positions.append(rows[number].positions[shared:])
+            slots.append(padded_size + own)
+            flat_size += len(own)
             padded_size += length
 
     batch = FlatBatch(
@@ -85,22 +84,8 @@ def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np
         groups=row_groups,
         slots=as_indices(slots) if needs_padding else None,
         padding=as_indices([np.delete(np.arange(padded_size), np.concatenate(slots))]) if needs_padding else None,
-        repeats=as_indices(repeats).view(-1, shared) if shared else None,
     )
     return batch, [places[number][path] for number, row in enumerate(rows) for path in row.paths]
-
-
-def _joined(rows: Sequence[TokenTree], shared: int) -> list[TokenTree]:
-    """Attention goes over the shared tokens again in every row, so short rows are joined into trees of a few."""
-    trees: list[list[np.ndarray]] = []
-    used = 0
-    for row in rows:
-        if not trees or used + len(row) - shared > _OWN_TOKENS_PER_SHARED * shared:
-            trees.append([])
-            used = 0
-        trees[-1] += [row.tokens[path] for path in row.paths]
-        used += len(row) - shared
-    return [merge(sequences) for sequences in trees]
 
 
 def as_indices(arrays: Sequence[np.ndarray]) -> torch.Tensor:
@@ -111,11 +96,11 @@ def _round_up(length: int) -> int:
     return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
-def _row_group(rows: list[TokenTree], length: int) -> RowGroup:
-    if all(row.visible_until is None for row in rows):
+def _row_group(rows: list[TokenTree], length: int, shared: int) -> RowGroup:
+    if not shared and all(row.visible_until is None for row in rows):
         return RowGroup(len(rows), length)
     visible_until = np.full((len(rows), length), length)  # padding sees itself, so no query is left without a key
     for limits, row in zip(visible_until, rows, strict=True):
         if row.visible_until is not None:
-            limits[: len(row)] = row.visible_until
-    return RowGroup(len(rows), length, torch.from_numpy(visible_until))
+            limits[: len(row) - shared] = row.visible_until[shared:] - shared
+    return RowGroup(len(rows), length, torch.from_numpy(visible_until), shared)
