@@ -10,7 +10,9 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
+from statistics import mean
 
 
 def seconds(score: Callable[[list[str]], object], texts: list[str]) -> float:
@@ -32,13 +34,14 @@ def time_pipeline(folder: str, texts: list[str], device: str, precision: str, si
 
     dtype = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[precision]
     classify = pipeline("text-classification", folder, device=device, dtype=dtype)
-    lengths = {text: len(classify.tokenizer(text).input_ids) for text in texts}
-    texts = sorted(texts, key=lengths.__getitem__)
+    ids = {text: classify.tokenizer(text).input_ids for text in texts}
+    texts = sorted(texts, key=lambda text: len(ids[text]))
     classify(texts[:8], batch_size=8)
     variants = {str(size): partial(classify, batch_size=size) for size in (8, 32)}
     size = size or min(variants, key=lambda name: seconds(variants[name], texts))
     speed = len(texts) / seconds(variants[size], texts)
-    return {"examples_per_second": speed, "variant": size, "length": sum(map(lengths.get, texts)) / len(texts)}
+    length, shared = mean(map(len, ids.values())), len(commonprefix(list(ids.values())))
+    return {"examples_per_second": speed, "variant": size, "length": length, "shared": shared}
 
 
 if __name__ == "__main__":

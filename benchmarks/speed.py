@@ -144,6 +144,7 @@ class Bench:
         theirs = measure(*script, exported, *shared, variant or "", env=self.peer_env)
         peer = json.loads(theirs.output)
         length = peer["length"]
+        own_tokens = length - peer["shared"]  # the prompt's start need not run for each text
         return Round(
             model=json.loads((folder / "run.json").read_bytes())["inputs"]["model"],
             speed=json.loads(ours.output)["examples_per_second"],
@@ -152,7 +153,7 @@ class Bench:
             peer_peak_bytes=theirs.peak_bytes,
             peer_variant=peer["variant"],
             tokens_per_example=length,
-            flops_per_example=length * forward_flops(GptcliConfig.from_pretrained(folder), length, False),
+            flops_per_example=own_tokens * forward_flops(GptcliConfig.from_pretrained(folder), length, False),
         )
 
 
