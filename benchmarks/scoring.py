@@ -40,7 +40,7 @@ def time_pipeline(folder: str, texts: list[str], device: str, precision: str, si
     variants = {str(size): partial(classify, batch_size=size) for size in (8, 32)}
     size = size or min(variants, key=lambda name: seconds(variants[name], texts))
     speed = len(texts) / seconds(variants[size], texts)
-    length, shared = mean(map(len, ids.values())), len(commonprefix(list(ids.values())))
+    length, shared = mean(map(len, ids.values())), len(commonprefix(list(ids.values())))  # noqa: RUF071
     return {"examples_per_second": speed, "variant": size, "length": length, "shared": shared}
 
 
