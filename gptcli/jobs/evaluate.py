@@ -76,6 +76,8 @@ def evaluate(
                 f"{model} was trained on every row, and --folds has scored those. Name new ones with --file."
             )
         task_data = hardware.on_main(lambda: find_data(stored.run, stored.name, scored_task, data, task))
+        if mistakes:
+            outputs.check_may_write(Path(mistakes), "--mistakes", task_data.paths, overwrite, outputs.holds_mistakes)
         found, to_submit = hardware.on_main(lambda: _read_splits(task_data, split, max_examples))
     else:
         name, examples = hardware.on_main(lambda: read_labelled(scored_task, file, flags))

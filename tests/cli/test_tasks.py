@@ -184,3 +184,12 @@ def test_a_study_scores_test_for_the_tasks_that_have_its_labels(pretrained, with
     found = [(cell["task"], cell["split"], cell["examples"]) for cell in cells]
     assert found == [("cola", "dev", 11), ("sst2", "dev", 11), ("sst2", "test", 1821)]
     assert "for want of labels: CoLA test" in Path("runs/ablate/report.md").read_text()
+
+
+def test_mistakes_never_replace_a_tasks_own_file(pretrained, published):
+    shutil.copytree(published / "files", "data")
+    run("finetune", "--task", "rte", "--model", pretrained, "--steps", 1)
+    file = next(Path("data").rglob("RTE/train.tsv"))
+    before = file.read_bytes()
+    assert "is an input file" in error_of("eval", "runs/rte", "--mistakes", file, "--overwrite")
+    assert file.read_bytes() == before

@@ -79,6 +79,14 @@ class TaskData:
         except Unavailable:
             return False
 
+    @property
+    def paths(self) -> list[Path]:
+        """Return the publisher's files on this machine, and any test labels."""
+        paths, files = [self.test_labels] if self.test_labels else [], self.task.files
+        if self.home and files:
+            paths += [path for name in files.splits for path in files_of(self.home, files.split(name))]
+        return paths
+
     def as_published(self) -> "TaskData":
         """Return the data without a user's test labels, whose rows are not numbered as a submission needs."""
         return TaskData(self.task, self.origin, self.home)
