@@ -209,7 +209,9 @@ def table(scores: dict[str, dict[str, Any]], device: str) -> dict[str, Any]:
                 row["Mean"] = mean(score["accuracy"] for score in by_set.values())
                 row[time_title] = mean(score[clock] for score in by_set.values())
             rows.append(row)
-    return {"formats": dict.fromkeys([*sets, "Mean"], "{:.1f}") | {time_title: "{:.0f}"}, "rows": rows}
+    accuracies = [*sets, "Mean"]
+    formats = dict.fromkeys(accuracies, "{:.1f}") | {time_title: "{:.0f}"}
+    return {"formats": formats, "bold_highest": accuracies, "rows": rows}
 
 
 def compare(options: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 A page holds a table between the lines `<!-- results: NAME -->` and `<!-- end -->`. NAME is one of `_TABLES`, which
 gather fine-tuned runs, or else the file NAME.json. Such a file needs no code here: its `rows` map each column's
 title to a value, and its `formats` may give a column a template, such as "{:.1f}" or, for a pair, "{} to {}".
-Its `caption`, if any, follows the table.
+The columns in `bold_highest` show their winner, and a `caption` follows the table.
 """
 
 import json
@@ -108,7 +108,36 @@ def _figure2_left(results: Results) -> list[Row]:
     return rows if runs else []
 
 
+def _few_labels_short(results: Results) -> list[Row]:
+    rows = _rows_of_file(results.get("few-labels-400", {}))
+    return [
+        {"Tool": row["Tool"], "Mean accuracy": row["Mean"], "Core-seconds": row["Core-seconds each"]} for row in rows
+    ]
+
+
+def _few_labels_confidence(results: Results) -> list[Row]:
+    """Pool the five sets' bins of confidence."""
+    scores = results.get("few-labels-400", {}).get("scores", {}).get("gptcli", {})
+    bins = [one for score in scores.values() for one in score["confidence_bins"]]
+    rows = [{"Confidence": title} for title in ("Rows", "Its mean", "Right")]
+    for low, high in sorted({(one["low"], one["high"]) for one in bins}):
+        alike = [one for one in bins if one["low"] == low]
+        count = sum(one["examples"] for one in alike)
+        means = [sum(one[key] * one["examples"] for one in alike) / count for key in ("confidence", "accuracy")]
+        for row, cell in zip(rows, [f"{count:,}", *(f"{mean:.2f}" for mean in means)], strict=True):
+            row[f"{low:g} to {high:g}"] = cell
+    return rows if bins else []
+
+
+def _short_speed(results: Results) -> list[Row]:
+    columns = ["Work", "Times the peer (range)"]
+    return [{column: row[column] for column in columns} for row in _rows_of_file(results.get("speed", {}))]
+
+
 _TABLES = {
+    "few-labels-short": _few_labels_short,
+    "few-labels-confidence": _few_labels_confidence,
+    "speed-short": _short_speed,
     "paper-scores": _paper_scores,
     "paper-scores-short": _short_paper_scores,
     "table5": _table5,
@@ -121,6 +150,8 @@ def _rows_of_file(content: dict[str, Any]) -> list[Row]:
         if value is None or isinstance(value, str):
             return value or ""
         template = content.get("formats", {}).get(column, "{:,}")
+        if column in content.get("bold_highest", []) and value == max(row.get(column) or 0 for row in content["rows"]):
+            template = f"**{template}**"
         return template.format(*value) if isinstance(value, list) else template.format(value)
 
     return [{column: cell(column, value) for column, value in row.items()} for row in content.get("rows", [])]

@@ -62,6 +62,13 @@ def test_a_file_with_rows_becomes_a_table(copy):
     assert generator.pages(copy)[copy / "docs/new.md"] == f"Before\n<!-- results: new -->\n{table}<!-- end -->\nAfter\n"
 
 
+def test_the_winner_of_a_column_is_bold(copy):
+    content = {"bold_highest": ["A"], "rows": [{"A": 1, "B": 2}, {"A": 3, "B": 1}, {"A": None, "B": 0}]}
+    (copy / "benchmarks/results/new.json").write_text(json.dumps(content))
+    (copy / "docs/new.md").write_text("<!-- results: new -->\n<!-- end -->\n")
+    assert "| 1 | 2 |\n| **3** | 1 |\n|  | 0 |" in generator.pages(copy)[copy / "docs/new.md"]
+
+
 def test_kept_runs_hold_no_path_and_compare_as_the_runs_did(pretrained, published):
     data = published / "files"
     shutil.copytree(pretrained, "model")
