@@ -101,7 +101,7 @@ TITLES = {
     "no-labels": "gptcli with no labelled rows",
     "tf-idf": "TF-IDF, logistic regression",
     "embeddings": "all-MiniLM-L6-v2, logistic regression",
-    "setfit": "SetFit on all-MiniLM-L6-v2",
+    "setfit": "SetFit on all-MiniLM-L6-v2, up to 400 steps",
     "distilbert": "DistilBERT, 5 epochs",
 }
 

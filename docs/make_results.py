@@ -60,9 +60,12 @@ def _paper_scores(results: Results) -> list[Row]:
     return rows
 
 
+def _only(columns: list[str], rows: list[Row]) -> list[Row]:
+    return [{column: row[column] for column in columns} for row in rows]
+
+
 def _short_paper_scores(results: Results) -> list[Row]:
-    columns = ["Task", "Paper, on test", "gptcli", "95% interval", "Scored on"]
-    return [{column: row[column] for column in columns} for row in _paper_scores(results)]
+    return _only(["Task", "Paper, on test", "gptcli", "95% interval", "Scored on"], _paper_scores(results))
 
 
 def _gain(difference: dict[str, Any]) -> str:
@@ -109,10 +112,7 @@ def _figure2_left(results: Results) -> list[Row]:
 
 
 def _few_labels_short(results: Results) -> list[Row]:
-    rows = _rows_of_file(results.get("few-labels-400", {}))
-    return [
-        {"Tool": row["Tool"], "Mean accuracy": row["Mean"], "Core-seconds": row["Core-seconds each"]} for row in rows
-    ]
+    return _only(["Tool", "Mean", "Core-seconds each"], _rows_of_file(results.get("few-labels-400", {})))
 
 
 def _few_labels_confidence(results: Results) -> list[Row]:
@@ -130,8 +130,7 @@ def _few_labels_confidence(results: Results) -> list[Row]:
 
 
 def _short_speed(results: Results) -> list[Row]:
-    columns = ["Work", "Times the peer (range)"]
-    return [{column: row[column] for column in columns} for row in _rows_of_file(results.get("speed", {}))]
+    return _only(["Work", "Times the peer (range)"], _rows_of_file(results.get("speed", {})))
 
 
 _TABLES = {
