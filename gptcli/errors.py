@@ -12,6 +12,10 @@ class Unavailable(UsageError):
     """Data or a model is not on this machine and cannot be downloaded."""
 
 
+class DifferentRun(UsageError):
+    """The folder holds a run with other settings or inputs. The message's first sentence says which."""
+
+
 class RunError(Exception):
     """A run that started could not finish. The command line exits with 1."""
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gptcli.errors import UsageError
+from gptcli.errors import DifferentRun, UsageError
 from gptcli.jobs.evaluate import find_data
 from gptcli.jobs.finetune import run_finetuning
 from gptcli.jobs.finetune_plan import plan_finetuning
@@ -26,8 +26,13 @@ def resume_run(folder: Path, **execution: Any) -> PretrainResult | FinetuneResul
     execution = record.execution.model_dump(exclude={"micro_batch_tokens", "threads"}) | execution
     home = Path(record.started_in) if record.started_in and Path(record.started_in).is_dir() else Path.cwd()
     folder = folder if home == Path.cwd() else folder.resolve()
-    with chdir(home):  # where the model's name meant what it did
-        return (_pretraining if record.command == "pretrain" else _finetuning)(record, folder, execution)
+    go_on = _pretraining if record.command == "pretrain" else _finetuning
+    try:
+        with chdir(home):  # where the model's name meant what it did
+            return go_on(record, folder, execution)
+    except DifferentRun as error:  # whose advice is flags that `resume` does not take
+        way_out = f"Restore it and resume again, or start anew with `gptcli {record.command}`."
+        raise UsageError(f"{str(error).rpartition('. ')[0]}. {way_out}") from error
 
 
 def _pretraining(record: RunRecord, folder: Path, execution: dict[str, Any]) -> PretrainResult:

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from gptcli import __version__
-from gptcli.errors import UsageError
+from gptcli.errors import DifferentRun, UsageError
 from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
 from gptcli.system.files import naming_failed_writes, scratch_folder, seal_files
@@ -77,7 +77,7 @@ class RunFolder:
             )
         changes = differences(earlier, identity) if earlier else []
         if changes and not overwrite:
-            raise UsageError(
+            raise DifferentRun(
                 f"{path} holds a different run: {'; '.join(changes)}. "
                 "Use another --out, or replace it with --overwrite."
             )

@@ -128,6 +128,18 @@ def test_a_resume_reuses_the_recorded_budget_and_needs_neither_the_cache_nor_the
     assert_equal_runs("unbroken", "moved")
 
 
+def test_resume_names_a_changed_corpus_and_goes_on_once_it_is_restored(brief, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        run(*brief, "--out", "stopped", status=130)
+    corpus = Path(brief[1])
+    corpus.write_text(TEXT + "One more line.")
+    refusal = error_of("resume", "stopped")
+    assert "the corpus has changed" in refusal and "Restore it" in refusal and "--" not in refusal
+    corpus.write_text(TEXT)
+    assert "Resuming from step 1 " in run("resume", "stopped").stderr
+
+
 def test_minutes_fix_the_steps_once(pretrain, monkeypatch):
     command = [*pretrain[:-2], "--minutes", 0.004]
     with monkeypatch.context() as patch:

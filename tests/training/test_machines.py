@@ -142,6 +142,19 @@ def test_on_windows_every_file_of_a_run_and_of_an_export_waits_for_a_reader(on_w
     assert any(path.name.endswith(".run.json") for path in refused)
 
 
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_several_gpus_meet_without_nccl_where_there_is_none(has_nccl, backend, monkeypatch):
+    def joining(**options):
+        raise ConnectionError(options["backend"])
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr("gptcli.system.hardware.PartialState", joining)
+    with pytest.raises(ConnectionError, match=backend):
+        Hardware("cuda")
+
+
 def test_on_windows_a_suggested_command_has_its_quotes(on_windows):
     said = next_step("gptcli", "predict", r"runs\a", "my rows.csv", "a,b").plain
     assert said == r'Next: gptcli predict runs\a "my rows.csv" "a,b"'
