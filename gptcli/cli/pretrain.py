@@ -41,10 +41,10 @@ def output_of(result: "PretrainResult", flags: o.Flags) -> Output:
     length = f"{result.tokens:,} tokens in {result.steps:,} updates"
     before = "" if result.start_val_loss is None else f", from {result.start_val_loss:.3f} before"
     bits = "" if result.bits_per_byte is None else f", {result.bits_per_byte:.3f} bits per byte"
-    loss = f"Validation loss {result.val_loss:.3f}{before}{perplexity}{bits}"
+    loss = f"Held-out loss {result.val_loss:.3f}{before}{perplexity}{bits}"
     report = [
         f"\nPretrained {result.parameters:,} parameters on {length}{speed}.",
-        literal(f"{loss} ({result.val_tokens:,} held-out tokens)", "bold"),
+        literal(f"{loss} ({result.val_tokens:,} tokens)", "bold"),
         "\nSample:",
         literal(result.sample, "italic"),
         f"\nSaved in {result.out}, with the curves in loss.png.",

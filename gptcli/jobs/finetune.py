@@ -111,6 +111,8 @@ def finetune(
     start = find_start(model, folder, overwrite, device, lambda start: plan_from(start).identity)
     log.info(start.describe())
     plan = plan_from(start)
+    if plan.settings.keep_layers:
+        log.info(f"Only its first {plan.settings.keep_layers} layers are kept (the setting keep_layers).")
     return preview(plan) if dry_run else run_finetuning(plan, folder, overwrite)
 
 

@@ -58,7 +58,7 @@ class HeldOutText:
         self.model.eval()
         with suppress(RuntimeError, RunError):  # such as weights that diverge, which training then reports
             loss, text = self.sample_loss(self.hardware.alone()), " ".join(self.continuation(24).split())
-            log.info(f"Step {step:,}: held-out loss {loss:.3f}. Sample: {text}")
+            log.info(f"Step {step:,}: loss {loss:.3f} on part of the held-out text. Sample: {text}")
             points.append({"step": step, "val_sample_loss": loss})
         self.model.train()
         return points

@@ -132,7 +132,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         interval = max(run.steps // _VALIDATIONS, 50)
         if step.number % interval == 0:
             loss = step.scores["val_sample_loss"] = held_out.sample_loss(hardware)
-            log.info(f"Step {step.number:,}: held-out loss {loss:.3f}.")
+            log.info(f"Step {step.number:,}: loss {loss:.3f} on part of the held-out text.")
             if step.number == _VALIDATIONS_BEFORE_WARNING * interval and step.number < run.steps:
                 _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} updates the")
 

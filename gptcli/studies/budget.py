@@ -112,16 +112,16 @@ class Budget:
             own_tasks = {cell.task.name for cell in sides}
             needed = [task for task in every if task in own_tasks and claim.covers(task)]
             affordable = [task for task in needed if task in chosen]
-            if reason := next((cell.start.why_unavailable for cell in sides if cell.start.why_unavailable), None):
-                sentences.append(f'"{claim.text}" cannot be answered: it {reason}.')
+            if any(cell.start.why_unavailable for cell in sides):
+                continue  # more time would not help, and that row says what it lacks
+            if not needed:
+                sentences.append(f'"{claim.text}" cannot be answered: none of its tasks was asked for.')
             elif not self._can_show(study, claim, affordable):
                 why = "the paper's difference is within the margin of error" if affordable else "none of its tasks fits"
-                sentence = f"{unlikely(claim.text)}: {why}."
-                if needed:
-                    time = as_time(self.seconds(needed, None, 3))
-                    doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
-                    sentence += f" Its tasks in full, with three seeds, take about {time}{doubt}."
-                sentences.append(sentence)
+                time = as_time(self.seconds(needed, None, 3))
+                doubt = "" if self._can_show(study, claim, needed) else ", and may not settle it either"
+                cost = f"Its tasks in full, with three seeds, take about {time}{doubt}."
+                sentences.append(f"{unlikely(claim.text)}: {why}. {cost}")
         return sentences
 
     def _can_show(self, study: Study, claim: Claim, tasks: list[str]) -> bool:

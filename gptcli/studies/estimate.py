@@ -200,7 +200,7 @@ def announce(plan: Plan) -> float:
         todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"
         log.info(f"  {title}" + (f" ({todo})" if keys else ""))
     seconds, flops = sum(one.seconds for one in costs.values()), sum(one.flops for one in costs.values())
-    log.info(f"{len(costs)} runs to do, {flops:.1e} FLOPs. Estimated time here: {as_time(seconds)}.")
+    log.info(f"{len(costs)} runs to do, {flops:.1e} FLOPs. Estimated time here, roughly: {as_time(seconds)}.")
     return seconds
 
 

@@ -43,8 +43,8 @@ def run_all(plan: Plan, after_each: Callable[[], None]) -> None:
     is_waiting = False
     while pending := _pending_work(plan):
         started = False
-        for title, work in pending:
-            if _try(title, work):
+        for number, (title, work) in enumerate(pending, 1):
+            if _try(f"{title} ({number} of {len(pending)} that can start)", work):
                 started, is_waiting = True, False
                 after_each()
         if not started:

@@ -252,6 +252,8 @@ def _certificate_fault(error: BaseException) -> str | None:
 
 
 def _explain(error: BaseException) -> str:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
     if known := _refusal(error) or _certificate_fault(error):
         return known
     status = _status(error)
@@ -261,4 +263,6 @@ def _explain(error: BaseException) -> str:
         return "the proxy wants a name and a password (407). Put them in HTTPS_PROXY"
     if status:
         return f"the Hub answered {status}"
+    if any(isinstance(cause, LocalEntryNotFoundError) for cause in _causes(error)):
+        return "the Hub did not send its files, and they are not in the cache"
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

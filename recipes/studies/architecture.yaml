@@ -19,5 +19,6 @@ claims:
   - {text: Tied embeddings beat untied ones, better: paper, worse: untied}
 notes:
   - Every variant has the same learning rate and warm-up, which were not tuned for any of them.
+  - Untied embeddings add parameters, so that row also shows the effect of a larger model.
   - What helps a small model in a short run may not help a large one.
 figure: curves

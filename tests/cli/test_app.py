@@ -70,7 +70,7 @@ def test_version_and_completion():
         (["pretrain", "short.txt", "--tracker", "tensorbord"], 'Did you mean "tensorboard"'),
         (["finetune"], "either --task"),
         (["finetune", "--task", "rtee"], 'Did you mean "rte"'),
-        (["finetune", "--task", "rte"], "with --data. Files expected: train.tsv"),
+        (["finetune", "--task", "rte"], "with --data, or put it at data/RTE. Files expected: train.tsv"),
         (["finetune", "--task", "rte", "--data", "nowhere"], "nowhere does not exist"),
         (["finetune", "--task", "docstrings"], "--model openai-community/gpt2"),
         (["finetune", "--task", "docstrings", "--model", "runs/typo"], "runs/typo does not exist"),

@@ -103,6 +103,13 @@ def test_a_name_that_the_hub_does_not_have_is_refused(hub):
     assert "no config.json under that name" in error_of("generate", "someone/other", "text")
 
 
+def test_a_hub_without_data_sets_gets_a_short_error_with_the_way_out(hub, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
+    message = error_of("finetune", "--task", "cola", "--model", "served")
+    assert "did not send its files" in message and "data/CoLA" in message and str(Path.cwd()) not in message
+
+
 @pytest.fixture
 def second_commit(hub, corpus, tmp_path):
     run("pretrain", corpus, "--model", "served", "--steps", 1, "--batch-size", 2, "--lr", 0.1, "--out", "later")

@@ -221,6 +221,7 @@ def test_missing_data_is_found_before_anything_runs(ablate, published):
 
 def test_the_demo_scale_needs_no_data(drawn):
     cells = run_json("ablate", "--scale", "demo", "--steps", 2, "--seeds", 1, "--max-examples", 12)["cells"]
+    assert "It shows the machinery" in Path("runs/ablate/report.md").read_text()
     assert [(cell["task"], cell["status"]) for cell in cells] == [("docstrings", "done")] * 4
 
 

@@ -31,6 +31,7 @@ def test_architecture_needs_nothing_but_the_command(drawn, monkeypatch):
     assert all(claim["low"] < claim["difference"] < claim["high"] for claim in result["claims"])
     assert len(drawn["Pretraining tokens"].get_legend_handles_labels()[1]) == 6 + 1
     assert "(architecture.png)" in report() and "the built-in text" in report()
+    assert "Lower is better for bits per byte" in report() and "fine-tuning" not in report()
     cell = next(cell for cell in result["cells"] if cell["variant"] == "no_positions")
     assert run_json(*shlex.split(cell["command"])[1:])["bits_per_byte"] == cell["bits_per_byte"]
 

@@ -27,10 +27,10 @@ def test_minutes_go_where_the_papers_difference_is_largest_and_a_resume_is_the_s
     assert "For 40 minutes: stsb;" in said and "none of its tasks fits" in said and "needs a pretrained LSTM" in said
     report = Path("runs/ablate/report.md").read_text()
     assert "+51.1" in report and "none of its tasks fits" in report
-    assert (
-        "ours from the subsets" in report
-        and "``The Transformer beats the LSTM''" in Path("runs/ablate/report.tex").read_text()
-    )
+    assert "ours from the subsets" in report and report.count("needs a pretrained LSTM") == 1
+    assert "``The auxiliary loss helps larger tasks''" in Path("runs/ablate/report.tex").read_text()
+    narrowed = run(*command, "--tasks", "cola", "--dry-run").stderr
+    assert "none of its tasks was asked for" in narrowed and "none of its tasks fits" not in narrowed
     monkeypatch.setattr("gptcli.studies.estimate._measure", None)
     again = run(*command, "--set", "threads=1").stderr
     assert "For 40 minutes: stsb;" in again and "Running" not in again

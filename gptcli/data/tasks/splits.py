@@ -264,4 +264,5 @@ def _how_to_get(task: Task) -> str:
         return "Its recipe names no files, so it needs the Hub."
     names = ", ".join(task.files.split(name).name for name in task.files.splits)
     download = f"Download it from {task.files.download} and give" if task.files.download else "Give"
-    return f"{download} its folder with --data. Files expected: {names}."
+    place = f", or put it at data/{task.files.folder}" if task.files.folder else ""
+    return f"{download} its folder with --data{place}. Files expected: {names}."

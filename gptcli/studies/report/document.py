@@ -7,6 +7,7 @@ from pathlib import Path
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.finetune_plan import splits_for
+from gptcli.metrics import find_metric
 from gptcli.results import AblateResult, CellScore, ClaimResult
 from gptcli.studies.budget import unlikely
 from gptcli.studies.plan import Cell, Plan, VariantModel
@@ -88,8 +89,11 @@ def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells:
         notes.append(
             f"In the figure, 0 is chance, and 1 is the best score before the paper or else a perfect one: {listed}."
         )
+    pretrained = _different_models(models)
+    if tasks and claims and len(pretrained) > 1:
+        notes.append("The findings compare scores on the tasks. The pretraining's losses may be in another order.")
     commands = list(dict.fromkeys(score.command for score in scores.scores if score.command))
-    return Section(study.description or study.name, scores, models, _different_models(models), claims, notes, commands)
+    return Section(study.description or study.name, scores, models, pretrained, claims, notes, commands)
 
 
 def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel]]:
@@ -104,7 +108,7 @@ def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel
             by_folder.setdefault(source.folder if source else model.start.folder, []).append(model)
     titled = {}
     for first, *others in by_folder.values():
-        title = first.variant.display_name + (f", and {len(others)} more" if others else "")
+        title = first.variant.display_name + (f" (shared by {len(others) + 1} variants)" if others else "")
         titled["Every variant" if len(others) + 1 == len(models) else title] = [first]
     return titled
 
@@ -120,7 +124,8 @@ def other_code_warning(plan: Plan) -> str | None:
 
 
 def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
-    about = []
+    scale = plan.sources.scale
+    about = [scale.description] if scale.tasks else []  # its tasks only stand in for the study's
     possible = [score for score in scores if score.status != "unavailable"]
     if (done := sum(score.status == "done" for score in possible)) < len(possible):
         about.append(f"{done} of {len(possible)} scores are in.")
@@ -144,10 +149,14 @@ def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
         caveats += [forecast for forecast in plan.choice.unanswered if not forecast.startswith(proved_wrong)]
     if any(claim.paper_difference is not None for claim in claims) and _subsets(plan.cells()):
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
-    if any(claim.seeds == 1 for claim in claims):
+    if names := " or ".join(dict.fromkeys(m.title for c in claims if not (m := find_metric(c.metric)).is_fraction)):
+        caveats.append(f"Lower is better for {names}, so a fall above 0 speaks for the claim, and one below against.")
+    if any(claim.seeds == 1 and claim.verdict != "no verdict" for claim in claims):
         caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
     if sum(claim.low is not None for claim in claims) > _FEW_CLAIMS:
-        caveats.append("Each interval stands alone: of 20 pairs that do not differ, about one still gets a verdict.")
+        caveats.append(
+            "Of 20 claims with no true difference, about one gets a verdict by chance. This is not corrected."
+        )
     return caveats
 
 
@@ -188,6 +197,8 @@ def _troubles(runs: Sequence[Cell | VariantModel], by_run: list[list[CellScore]]
 
 def _on_pretraining(models: list[VariantModel]) -> list[str]:
     notes = []
+    if models[0].is_scored and len({model.variant.name for model in models}) > 1:
+        notes.append("On the same text, two rows' intervals can overlap while their difference is sure: see Findings.")
     runs = [run for model in models if (run := model.start.pretraining_run)]
     if len({run.fingerprints["corpus"] for run in runs}) > 1:
         notes.append("Each model's held-out text is part of its own corpus, and the corpora differ.")

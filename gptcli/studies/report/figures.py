@@ -86,7 +86,7 @@ def _draw_claims(figure: Any, claims: list[ClaimResult]) -> None:
     labels = [f"{fill(claim_in_words(claim), 40)}\n({verdict_in_words(claim)})" for claim in claims]
     axes.set_yticks(range(len(claims)), labels)
     is_in_points = all(find_metric(claim.metric).is_fraction for claim in claims)
-    axes.set_xlabel("Difference in score, points" if is_in_points else "Difference in score")
+    axes.set_xlabel("Difference in score, points" if is_in_points else "Difference, in the claim's favour if above 0")
     axes.set_ylim(len(claims) - 0.5, -0.5)
     figure.legend(loc="outside upper right", ncols=2)
 
@@ -191,7 +191,7 @@ def _style_of_run(number: int, colour: str) -> dict[str, Any]:
 
 
 def _draw_curves(figure: Any, models: dict[str, list[VariantModel]]) -> None:
-    """The training loss, smoothed and averaged over seeds. The steep start is cut off, or it would hide the rest."""
+    """The steep start is cut off, or it would hide the rest."""
     from matplotlib.ticker import EngFormatter
 
     axes, tops = figure.subplots(), []
@@ -208,6 +208,7 @@ def _draw_curves(figure: Any, models: dict[str, list[VariantModel]]) -> None:
         axes.plot(tokens, np.mean([result.val_loss for result in results]), "o", color=colour, markersize=5)
         tops += [losses[len(losses) // 5], *(result.val_loss for result in results)]
     axes.plot([], [], "o", color="black", markersize=5, label="held-out loss at the end")
+    axes.set_title("Smoothed, the mean of any seeds, and without the steep start", fontsize=9)
     axes.set(xlabel="Pretraining tokens", ylabel="Training loss, nats per token")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if tops:

@@ -13,15 +13,17 @@ _ON_TASKS = (
     "metric, its split and the examples scored; the paper's are single runs on test sets."
 )
 _ON_HELD_OUT_TEXT = (
-    "Without tasks, each seed is a pretraining of its own. Bits per byte come with their 95% interval over the "
-    "held-out text and the seeds, and ± the standard deviation over the seeds. Variants share that text, so the "
-    "interval of a difference can be far narrower than those of its two sides."
+    "Without tasks, each seed is a pretraining of its own. Bits per byte are the loss on held-out text, in bits, over "
+    "the size of that text. They come with their 95% interval over the text and the seeds, and ± the standard "
+    "deviation over the seeds."
 )
 
 
 def method_of(plan: Plan) -> list[str]:
     models, cells = plan.models(), plan.cells()
-    described = dict.fromkeys(_describe(model.start) for model in models if not model.start.why_unavailable)
+    described = dict.fromkeys(
+        _describe(model.start, bool(cells)) for model in models if not model.start.why_unavailable
+    )
     method = [f"Model: {model}." for model in described] + [_PAPER]
     pretrainings = [model.start.pretraining for model in models if model.start.pretraining]
     corpora = dict.fromkeys((tuple(work.plan.sources), work.plan.corpus.size_bytes) for work in pretrainings)
@@ -58,13 +60,13 @@ def kind_of(config: GptcliConfig) -> str:
     return f"Transformer of {config.shape_in_words}" if config.backbone == "transformer" else config.shape_in_words
 
 
-def _describe(start: StartingModel) -> str:
+def _describe(start: StartingModel, is_fine_tuned: bool) -> str:
     config, source = start.config, start.pretraining
     tokens = (source.result() or {}).get("tokens") if source else config.pretraining_tokens
     rate = source.plan.settings.finetune_lr if source else config.finetune_lr
     parts = [kind_of(config), f"context {config.n_positions}"]
     if tokens:
         parts.append(f"pretrained on {tokens:,} tokens")
-    if rate:
+    if rate and is_fine_tuned:
         parts.append(f"default fine-tuning rate {rate:g}")
     return (f"{start.given.name}, a " if start.given else "") + ", ".join(parts)
