@@ -18,7 +18,7 @@ claims:
   - {text: GELU beats ReLU, better: paper, worse: relu}
   - {text: Tied embeddings beat untied ones, better: paper, worse: untied}
 notes:
-  - Every variant has the same learning rate and warm-up, which were not tuned for any of them.
+  - The learning rate and the warm-up were not tuned for any variant.
   - Untied embeddings add parameters, so that row also shows the effect of a larger model.
   - What helps a small model in a short run may not help a large one.
 figure: curves

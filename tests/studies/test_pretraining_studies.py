@@ -36,6 +36,15 @@ def test_architecture_needs_nothing_but_the_command(drawn, monkeypatch):
     assert run_json(*shlex.split(cell["command"])[1:])["bits_per_byte"] == cell["bits_per_byte"]
 
 
+def test_a_rate_that_a_short_run_lowers_on_one_side_alone_withholds_the_verdict(corpus):
+    Path("mine.yaml").write_text("vary: {pretraining.norm: [post, pre]}\npretraining: {val_share: 0.2}")
+    command = ["ablate", "mine.yaml", "--corpus", corpus, "--scale", "micro", "--steps", 5]
+    (claim,) = run_json(*command)["claims"]
+    assert claim["verdict"] == "no verdict" and "had 0.004 and 2.86e-05" in claim["reason"]
+    (claim,) = run_json(*command, *claim["reason"].split()[-2:])["claims"]
+    assert claim["verdict"] != "no verdict"
+
+
 def test_seeds_repeat_the_pretraining_and_claims_compare_bits_per_byte(corpus, drawn):
     Path("mine.yaml").write_text("vary: {pretraining.lr: [1e-9, 4e-3]}\npretraining: {steps: 12, val_share: 0.2}")
     result = run_json("ablate", "mine.yaml", "--corpus", corpus, *MICRO[:-2], "--seeds", 3)

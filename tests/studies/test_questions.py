@@ -145,7 +145,7 @@ def test_a_variant_is_named_as_written_and_gets_all_that_it_asks_for(pretrained,
 
 
 def test_a_claim_has_no_verdict_at_chance_or_when_more_differs_than_it_names(corpus):
-    run("pretrain", corpus, *MICRO, "--steps", 4)
+    run("pretrain", corpus, *MICRO, "--steps", 4, *sets(full_rate_warmup=0))
     write_task("a.csv", "entailment", 60)
     variants = "[{name: a}, {name: b, pretraining: {backbone: lstm}}]"
     Path("mine.yaml").write_text(f"tasks: [a.csv]\nvariants: {variants}\nclaims: [{{text: x, better: a, worse: b}}]\n")

@@ -9,9 +9,11 @@ from gptcli.metrics import METRICS
 from gptcli.results import CellScore, ClaimResult, can_be_averaged
 from gptcli.scoring.intervals import Jackknife, difference_interval, jackknife
 from gptcli.scoring.predictions import read_predictions
+from gptcli.settings import PretrainSettings
 from gptcli.studies.plan import VariantModel
 from gptcli.studies.recipe import Claim
 from gptcli.studies.report.scores import read_held_out
+from gptcli.training.schedule import peak_rate
 
 _NO_MATTER = {"snapshots", "minutes", "epochs", "fit_to_minutes"}  # the length is compared in steps
 # Setting one of these keys also changes the other.
@@ -104,7 +106,15 @@ def unnamed_differences(better: VariantModel, worse: VariantModel) -> str | None
     named |= {_GOES_WITH[key] for key in named if key in _GOES_WITH} | _NO_MATTER
     named |= {"corpus"} if better.variant.corpus != worse.variant.corpus else set()
     unnamed = [key for key in one if key not in named and one[key] != other[key]]
-    return f"the two sides' pretraining also differs in {', '.join(unnamed)}" if unnamed else None
+    if unnamed:
+        return f"the two sides' pretraining also differs in {', '.join(unnamed)}"
+    rates = [peak_rate(PretrainSettings.model_construct(**side), side["steps"]) for side in (one, other)]
+    if rates[0] != rates[1] and "full_rate_warmup" not in named:  # naming lr names that too
+        return (
+            f"a short warm-up lowered a post-norm model's rate, so the sides had {rates[0]:.3g} and {rates[1]:.3g}. "
+            "Pretrain for longer, or with --set full_rate_warmup=0"
+        )
+    return None
 
 
 def _is_at_chance(task: Task, score: CellScore, split: Split) -> bool:
