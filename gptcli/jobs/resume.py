@@ -32,7 +32,7 @@ def resume_run(folder: Path, **execution: Any) -> PretrainResult | FinetuneResul
             return go_on(record, folder, execution)
     except DifferentRun as error:  # whose advice is flags that `resume` does not take
         way_out = f"Restore it and resume again, or start anew with `gptcli {record.command}`."
-        raise UsageError(f"{str(error).rpartition('. ')[0]}. {way_out}") from error
+        raise UsageError(f"{error.cause} {way_out}") from error
 
 
 def _pretraining(record: RunRecord, folder: Path, execution: dict[str, Any]) -> PretrainResult:

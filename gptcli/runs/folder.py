@@ -78,8 +78,8 @@ class RunFolder:
         changes = differences(earlier, identity) if earlier else []
         if changes and not overwrite:
             raise DifferentRun(
-                f"{path} holds a different run: {'; '.join(changes)}. "
-                "Use another --out, or replace it with --overwrite."
+                f"{path} holds a different run: {'; '.join(changes)}.",
+                "Use another --out, or replace it with --overwrite.",
             )
         # The same command must resume a stopped run even if it has --overwrite, as a requeued job's does.
         self._starts_anew = bool(earlier is None or changes or (overwrite and earlier.status == "finished"))

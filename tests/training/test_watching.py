@@ -69,7 +69,7 @@ def test_losses_samples_and_the_picture_come_as_it_goes_and_change_nothing(corpu
     monkeypatch.setattr("gptcli.training.run.draw_losses", lambda log, _, path: drawn.append(len(log)) or path.touch())
     said = run(*command, "--out", "watched").stderr
     assert (
-        len(re.findall(r"\d\.\d+ on part of the held-out text\. Sample: \S", said)) == 3
+        len(re.findall(r"loss \d\.\d+ on part of the held-out text\. Sample: \S", said)) == 3
         and drawn == sorted(set(drawn)) != drawn[-1:]
     )
     assert weights_of("watched") == weights_of("unwatched")

@@ -149,7 +149,8 @@ def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
         caveats += [forecast for forecast in plan.choice.unanswered if not forecast.startswith(proved_wrong)]
     if any(claim.paper_difference is not None for claim in claims) and _subsets(plan.cells()):
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
-    if names := " or ".join(dict.fromkeys(m.title for c in claims if not (m := find_metric(c.metric)).is_fraction)):
+    metrics = [find_metric(claim.metric) for claim in claims]
+    if names := " or ".join(dict.fromkeys(metric.title for metric in metrics if not metric.is_fraction)):
         caveats.append(f"Lower is better for {names}, so a fall above 0 speaks for the claim, and one below against.")
     if any(claim.seeds == 1 and claim.verdict != "no verdict" for claim in claims):
         caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
