@@ -1,7 +1,6 @@
-"""Labels in the shapes that labelling tools and data sets write, and the advice that a refusal gives."""
+"""Labels in the shapes that labelling tools and data sets write."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,65 +11,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptcli.data.corpus.sources import find_corpus
 from gptcli.data.own.task import read_labelled, read_task
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.labels import label_items
 from gptcli.errors import UsageError
-from gptcli.settings import Reading
 from gptcli.tables import open_table, write_table
-from tests.support import MICRO, error_of, run, run_json, stop_at, write_rows
-
-NAMES = ["bird", "fish", "toad"]
-TEXTS = [f"we saw it by the pond on day {n}" for n in range(30)]
-REPLIES = [f"and then it hid for {n} hours" for n in range(30)]
-ONE = [[NAMES[n % 3]] for n in range(30)]
-SETS = [["bird"], ["fish"], ["toad"], ["bird", "fish"], ["toad", "fish"]] * 6
-CLASSES = [names[0] for names in ONE]
-MULTI = {"multi_label": True}
-
-
-def bits(names):
-    return [int(name in names) for name in NAMES]
-
-
-def bit_columns(sets, suffix=""):
-    return {name + suffix: [int(name in names) for names in sets] for name in NAMES}
-
-
-def save(name, **columns):
-    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    if name.endswith(".csv"):
-        return str(write_rows(name, rows))
-    return lines(name, map(json.dumps, rows))
-
-
-def lines(name, texts):
-    Path(name).write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")
-    return name
-
-
-def read(source, **flags):
-    """Return each text's labels, sorted, by name."""
-    data = read_task(source, None, FileFlags(**flags))
-    names, found = data.task.labels, {}
-    for example in data.examples["train"] + data.examples["dev"]:
-        if isinstance(example.label, tuple):
-            found[example.texts[0]] = [name for name, bit in zip(names, example.label, strict=True) if bit]
-        else:
-            found[example.texts[0]] = [names[example.label]] if names else example.label
-    return found
-
-
-def right(sets):
-    return dict(zip(TEXTS, map(sorted, sets), strict=True))
-
-
-def refusal(source, **flags):
-    with pytest.raises(UsageError) as error:
-        read(source, **flags)
-    return str(error.value)
-
+from tests.label_files import (
+    CLASSES,
+    CODES,
+    MULTI,
+    NAMES,
+    ONE,
+    QUIZ,
+    REPLIES,
+    SETS,
+    TEXTS,
+    bit_columns,
+    bits,
+    lines,
+    read,
+    refusal,
+    right,
+    save,
+)
+from tests.support import error_of, run, run_json, stop_at
 
 STRUCTURES = {
     "list": list,
@@ -305,9 +269,6 @@ def test_python_values():
     assert read([row | {"photo": b"\xff\xd8"} for row in rows]) == right(ONE)
 
 
-QUIZ = {"question": TEXTS, "options": [["up", "down"]] * 30, "correct": ["A", "B"] * 15}
-
-
 @pytest.mark.parametrize(("name", "texts"), [("rationale", 1), ("explanation_text", 1), ("paragraph", 2)])
 def test_only_a_passage_is_read_beside_a_question(name, texts):
     data = read_task(save("a.jsonl", **QUIZ, **{name: REPLIES}), None, FileFlags())
@@ -330,129 +291,6 @@ def test_a_list_or_an_object_is_never_guessed_to_be_the_text_or_the_label(caplog
         assert read(save(name, said=TEXTS, seen=CLASSES, **extra)) == right(ONE)
     assert 'not used: "meta", "tokens"' in caplog.text
     assert read(save("a.jsonl", text=TEXTS, label=CLASSES, tags=extra["meta"])) == right(ONE)
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: save("a.jsonl", id=range(30), data=[{"text": t} for t in TEXTS], done=[1, 2] * 15), "nested data"),
-        (lambda: save("a.jsonl", text=TEXTS, marks=[[{"value": name}] for name in CLASSES]), "nested data"),
-        (lambda: lines("a.yml", ["animals:", *(f"  - {text}" for text in TEXTS)]), "not a table"),
-        (lambda: lines("a.csv", ["label;text", *(f"bird;'{text}; twice'" for text in TEXTS)]), "single quotes"),
-        (lambda: lines("a.txt", ["text", *TEXTS]), "one of labels"),
-        (
-            lambda: Path("a").mkdir() or Path(lines("a/texts.txt", TEXTS)).parent,
-            "a folder of text files for each class",
-        ),
-    ],
-)
-def test_where_no_flag_can_help_the_cause_is_named_and_none_is_advised(make, cause):
-    message = refusal(make())
-    assert cause in message and "--" not in message
-
-
-def test_a_conversation_is_no_corpus():
-    save("a.jsonl", messages=[[{"role": "user", "content": text}] for text in TEXTS])
-    assert 'the field "messages" is not text' in error_of("pretrain", "a.jsonl", *MICRO)
-
-
-CODES = ["1.1", "1.10", "1.2"] * 10
-PAIRS = [f'"{name}","{text}","{reply}"' for name, text, reply in zip(CLASSES, TEXTS, REPLIES, strict=True)]
-# A file, the flags that it is refused with, and each set of flags that the refusal advises.
-ADVICE = [
-    (
-        lambda: save("a.csv", text=TEXTS, label=["1.1", "1.2", "2.1", "2.1.3", "2.2"] * 6),
-        "",
-        ["--format classification"],
-    ),
-    (lambda: save("a.csv", text=TEXTS, reason=REPLIES, score=np.arange(30) / 4), "", ["--text-column text"]),
-    (lambda: save("a.jsonl", text=TEXTS, label=[*ONE[:-1], [None]]), "", ["--multi-label", "--skip-bad-rows"]),
-    (lambda: save("a.csv", x=TEXTS[:15] * 2, z=sorted(TEXTS[:15] * 2)), "", ["--label-column z"]),
-    (
-        lambda: save("a.csv", question=TEXTS, options=REPLIES, x=REPLIES, answer=["A", "B"] * 15),
-        "--text-column question",
-        ["--choice-column options --choice-column x"],
-    ),
-    (lambda: save("a.csv", text=TEXTS, label=CODES), "", ["--regression", "--format classification"]),
-    (
-        lambda: save("a.csv", text=TEXTS, age=[*range(0, 75, 3), *[3] * 5]),
-        "",
-        ["--regression", "--format classification"],
-    ),
-    (lambda: save("a.csv", text=TEXTS, label=["3", "7", "3,7"] * 10), "", ["--multi-label", "--regression"]),
-    (lambda: save("a.csv", text=TEXTS, label=range(0, 90, 3)), "", ["--regression"]),
-    (lambda: save("a.jsonl", text=TEXTS, label=SETS), "", ["--multi-label"]),
-    (lambda: save("a.csv", text=TEXTS, **bit_columns(SETS)), "", ["--multi-label", "--label-column fish"]),
-    (
-        lambda: save("a.csv", text=TEXTS, **bit_columns(SETS)),
-        "--label-column bird --label-column fish",
-        ["--multi-label --label-column toad"],
-    ),
-    (lambda: save("a.csv", text=TEXTS, label=["x"] * 30, seen=CLASSES), "", ["--label-column seen"]),
-    (lambda: save("a.csv", text=TEXTS, label=["", *CLASSES[1:]]), "", ["--skip-bad-rows"]),
-    (lambda: save("a.csv", text=["__label__x", *TEXTS[1:]], label=CLASSES), "", ["--skip-bad-rows"]),
-    (lambda: save("a.csv", p=TEXTS, q=REPLIES, r=TEXTS, label=CLASSES), "", ["--text-column p"]),
-    (
-        lambda: save("a.csv", p=TEXTS, q=REPLIES, r=TEXTS, label=CLASSES),
-        "--text-column p --text-column q --text-column r",
-        ["--format classification"],
-    ),
-    (lambda: save("a.jsonl", **QUIZ, working=REPLIES), "", ["--text-column question"]),
-    (
-        lambda: save("a.csv", q=TEXTS, x=REPLIES, z=TEXTS, label=["A", "B"] * 15),
-        "--format multiple-choice",
-        ["--choice-column x --choice-column z"],
-    ),
-    (lambda: save("a.csv", email=TEXTS, bird=CLASSES), "", ["--text-column email"]),
-    (lambda: lines("a.csv", map("{},{}".format, TEXTS, CLASSES)), "", ["--no-header"]),
-    (lambda: lines("a.csv", ["bird,bird", *map("{},{}".format, TEXTS, CLASSES)]), "", ["--no-header"]),
-    (
-        lambda: lines("a.csv", PAIRS),
-        "--no-header",
-        ["--format classification", "--format entailment", "--format similarity", "--text-column 2"],
-    ),
-    (lambda: lines("a.txt", ["text~label", *map("{}~{}".format, TEXTS, CLASSES)]), "", ["--separator '~'"]),
-    (lambda: lines("a.txt", map("{} {}".format, CLASSES, TEXTS)), "", ["--separator space --no-header"]),
-    (lambda: save("a.csv", text=TEXTS[:4], label=CLASSES[:4]), "", ["--dev a.csv"]),
-    (lambda: save("a.csv", text=TEXTS, label=["é", "e"] * 15), "--encoding ascii", ["--encoding utf-8"]),
-]
-
-
-@pytest.mark.parametrize(("make", "flags", "ways_out"), ADVICE)
-def test_every_flag_that_a_refusal_advises_gets_past_it(make, flags, ways_out):
-    command = ["finetune", "--train", make(), "--model", "./no-model", *shlex.split(flags)]
-    message = error_of(*command)
-    assert "no-model" not in message
-    for way_out in ways_out:
-        assert way_out.split()[0] in message
-        assert "no-model" in error_of(*command, *shlex.split(way_out))  # the model is looked for after the data
-
-
-@pytest.mark.parametrize(
-    ("columns", "way_out"),
-    [
-        ({"p": TEXTS, "q": REPLIES, "label": CLASSES}, {"text_columns": ["p", "q"]}),
-        ({"premise": TEXTS, "hypothesis": REPLIES, "seen": CLASSES}, {"label_column": "seen"}),
-    ],
-)
-def test_advice_on_a_file_for_a_trained_model_gets_past_it(columns, way_out):
-    task = read_task(save("a.csv", premise=TEXTS, hypothesis=REPLIES, label=CLASSES), None, FileFlags()).task
-    with pytest.raises(UsageError, match="--" + next(iter(way_out)).replace("_", "-").removesuffix("s")):
-        read_labelled(task, save("b.csv", **columns), FileFlags())
-    assert read_labelled(task, "b.csv", FileFlags(**way_out))[1] == read_labelled(task, "a.csv", FileFlags())[1]
-
-
-def test_advice_on_a_corpus_gets_past_it():
-    def pieces(name, **options):
-        return list(filter(None, find_corpus([name], **options).pieces()))
-
-    Path("short.txt").write_text("a", encoding="utf-16-le")
-    with pytest.raises(UsageError, match="--encoding"):
-        pieces("short.txt")
-    assert pieces("short.txt", reading=Reading(encoding="utf-16-le")) == ["a"]
-    with pytest.raises(UsageError, match=r"text_column=NAME.*--no-header"):
-        pieces(lines("a.csv", PAIRS))
-    assert pieces("a.csv", text_column="2", reading=Reading(no_header=True)) == TEXTS
 
 
 def test_dotted_codes_stay_apart():
