@@ -1,0 +1,3 @@
+format_version: 1
+preset: preset.yaml
+settings: {steps: 3, max_examples: 30}
