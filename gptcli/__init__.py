@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # OpenMP's idle threads spin for milliseconds, which starves the working ones if any other process wants a core.
 # It reads this when torch is imported, so it is set before anything else.

@@ -6,16 +6,17 @@ from typing import Any
 from gptcli.errors import RunError, UsageError
 from gptcli.jobs.check import check
 from gptcli.jobs.compare import compare
-from gptcli.jobs.evaluate import evaluate
-from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot
+from gptcli.jobs.evaluate import evaluate, evaluate_text, evaluate_zero_shot
 from gptcli.jobs.export import export
 from gptcli.jobs.finetune import finetune
 from gptcli.jobs.generate import generate
+from gptcli.jobs.inspect import inspect
 from gptcli.jobs.predict import LoadedModel, load, predict
 from gptcli.jobs.pretrain import pretrain
 from gptcli.jobs.resume import resume_run
+from gptcli.jobs.review import review
 from gptcli.results import AblateResult, FinetuneResult, PretrainResult
-from gptcli.studies.ablate import ablate, resume_study
+from gptcli.studies.run import ablate, resume_study
 
 __all__ = [
     "LoadedModel",
@@ -30,10 +31,12 @@ __all__ = [
     "export",
     "finetune",
     "generate",
+    "inspect",
     "load",
     "predict",
     "pretrain",
     "resume",
+    "review",
 ]
 
 

@@ -15,8 +15,8 @@ class Unavailable(UsageError):
 class DifferentRun(UsageError):
     """The folder holds a run with other settings or inputs."""
 
-    def __init__(self, cause: str, way_out: str) -> None:
-        super().__init__(cause, way_out)  # both, so that it can be pickled for the other processes
+    def __init__(self, cause: str, hint: str) -> None:
+        super().__init__(cause, hint)  # both, so that it can be pickled for the other processes
         self.cause = cause
 
     def __str__(self) -> str:

@@ -4,8 +4,9 @@ The formulas are in NumPy because an interval calls one a hundred times, and sci
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -110,3 +111,10 @@ def find_metric(name: str) -> Metric:
     """The name may end in a part of a split, as accuracy_matched does."""
     candidates = [known for known in METRICS if f"{name}_".startswith(f"{known}_")]
     return METRICS[max(candidates, key=len)] if candidates else _ANY_FRACTION
+
+
+def compute(names: Sequence[str], predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float | None]:
+    """Return each metric, or None where it is undefined. An item is a number or, for sets of labels, a row of them."""
+    truth, guess = np.array(references, float), np.array(predictions, float)
+    values = {name: float(METRICS[name].formula(truth, guess)) for name in names}
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}

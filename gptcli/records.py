@@ -1,8 +1,8 @@
 """Checked records, and the YAML recipes that they are read from."""
 
+import inspect
 import re
-from collections.abc import Iterable
-from importlib.resources import files
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -15,7 +15,7 @@ from gptcli.system.files import refuse_lfs_pointer
 
 RecipeKind = Literal["task", "preset", "study"]
 RECIPE_FOLDERS: dict[RecipeKind, str] = {"task": "tasks", "preset": "presets", "study": "studies"}
-_MOST_VALUES, _MOST_BYTES = 100_000, 1_000_000
+_MAX_VALUES, _MAX_BYTES = 100_000, 1_000_000
 
 
 class Record(BaseModel):
@@ -54,6 +54,17 @@ def validate(kind: type[R], values: Any, source: str) -> R:
     raise UsageError(f"{' '.join(filter(None, [source, place]))}: {problem[0].lower()}{problem[1:]}{given}.")
 
 
+def validate_keywords(kind: type[R], keywords: dict[str, Any], job: Callable[..., Any]) -> R:
+    """Make a record of a job's `**keywords`. An unknown one may be a misspelling of any of the job's arguments."""
+    parameters = inspect.signature(job).parameters.values()
+    named = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+    for keyword in keywords:
+        if keyword not in kind.model_fields:
+            known = dict.fromkeys([*named, *kind.model_fields])
+            raise UsageError(f'{job.__name__} has no argument "{keyword}". {suggest(keyword, known)}')
+    return validate(kind, keywords, "Option")
+
+
 def _keys(annotation: Any) -> list[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         fields = annotation.model_fields
@@ -79,7 +90,9 @@ def match_name(name: str, known: Iterable[str]) -> str | None:
 
 
 def recipes_root() -> Path:
-    return Path(str(files("gptcli.recipes")))
+    """Return the folder of built-in recipes: inside the package in a wheel, and beside it in a clone."""
+    package = Path(__file__).parent
+    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
 
 
 def builtin_recipes(kind: RecipeKind) -> dict[str, Path]:
@@ -105,12 +118,12 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """A few aliases of aliases can stand for billions of values, or for no end of them."""
         waiting = [node]
-        for _ in range(_MOST_VALUES):
+        for _ in range(_MAX_VALUES):
             if not waiting:
                 return super().construct_document(node)
-            if not isinstance(inner := waiting.pop(), yaml.ScalarNode) and len(waiting) < _MOST_VALUES:
+            if not isinstance(inner := waiting.pop(), yaml.ScalarNode) and len(waiting) < _MAX_VALUES:
                 waiting += chain.from_iterable(inner.value) if isinstance(inner, yaml.MappingNode) else inner.value
-        raise yaml.MarkedYAMLError(problem=f"with its aliases written out, it has over {_MOST_VALUES:,} values")
+        raise yaml.MarkedYAMLError(problem=f"with its aliases written out, it has over {_MAX_VALUES:,} values")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -128,8 +141,8 @@ _Loader.add_constructor(
 
 def read_recipe(kind: type[R], path: Path) -> R:
     refuse_lfs_pointer(path)
-    if path.stat().st_size > _MOST_BYTES:
-        raise UsageError(f"{path} is not a recipe: it has more than {_MOST_BYTES:,} bytes.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise UsageError(f"{path} is not a recipe: it has more than {_MAX_BYTES:,} bytes.")
     try:
         values = yaml.load(path.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:

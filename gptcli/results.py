@@ -79,6 +79,10 @@ class Score(Result):
     bag_of_words_examples: int | None = None  # that it was trained on
     paper: Metrics = {}  # on the paper's test set
     truncated: int = 0
+    overlap: int | None = 0  # rows left out because the model was trained on them; None if that cannot be known
+    out_of_scope_examples: int = 0  # rows whose label the model does not have, which are not among `examples`
+    out_of_scope_recall: float | None = None  # the fraction of those that were flagged as out of scope
+    out_of_scope_false_alarms: float | None = None  # the fraction of the other rows that were flagged
     predicts_one_class: bool = False
     chosen_on_dev: bool = False  # this is a dev score of weights that were picked by their dev score
     classes: list[ClassScore] = []
@@ -112,6 +116,8 @@ class FinetuneResult(Score):
     other_splits: list[Score]
     method: str = "paper"
     folds: int | None = None
+    unlabelled: int = 0  # rows of the training files that have no label
+    blends_ngrams: bool = False
 
 
 class DryRun(Result):
@@ -153,7 +159,23 @@ class PredictResult(Result):
     truncated: int
     skipped_rows: int = 0
     unanswered: int = 0  # rows whose prediction is empty, being less confident than the threshold
+    out_of_scope: int = 0  # rows that are like none of the classes
     predictions: list[dict[str, Any]] = []  # the added columns of each row, if there is no `out`
+
+
+class ReviewResult(Result):
+    """`accuracy` is cross-validated on the labelled rows, with a head on the frozen model. `interval` is its 95%."""
+
+    out: str
+    rows: int
+    label_column: str
+    labelled: int
+    unlabelled: int
+    to_label: int
+    to_check: int
+    accuracy: float | None = None
+    interval: tuple[float, float] | None = None
+    accuracy_with_half: float | None = None  # of the labels, which shows whether more of them still help
 
 
 class GenerateResult(Result):
@@ -164,10 +186,57 @@ class GenerateResult(Result):
     seed: int
 
 
+class Candidate(Result):
+    """A class, or a token that could come next, with its probability. Only a token has an `id`."""
+
+    text: str
+    probability: float
+    id: int | None = None
+
+
+class InspectedToken(Result):
+    text: str  # empty if the token ends inside a character; the token that completes it then has the text of both
+    id: int
+    loss: float | None  # in nats, given the tokens before it
+    next: list[Candidate]  # the likeliest tokens after this one
+
+
+class WordEffect(Result):
+    text: str
+    space: str  # the white space before the word
+    part: int  # which of the example's texts, and then answers, the word is in
+    without: float  # the probability of the prediction, or the predicted number, once the word is removed
+    effect: float  # the same with the word, minus `without`
+
+
+class Neighbour(Result):
+    text: str
+    label: str | float | list[str]
+    similarity: float
+
+
+class InspectResult(Result):
+    """What `inspect` found. The fields from `inputs` on are empty for a language model."""
+
+    model: str
+    out: str | None
+    notes: list[str]  # which views are left out, and why
+    tokens: list[InspectedToken]
+    attention: list[list[list[list[float]]]] | None  # by layer, head, query and key
+    inputs: list[str] = []  # every sequence that the model reads
+    prediction: str | float | list[str] | None = None
+    confidence: float | None = None
+    classes: list[Candidate] = []
+    words: list[WordEffect] = []
+    neighbours: list[Neighbour] = []
+
+
 class ExportResult(Result):
     out: str
     architecture: str
     url: str | None
+    compared: int | None = None  # the rows on which an ONNX export was compared with its run
+    changed: int | None = None  # of those, how many got another prediction
 
 
 class CompareResult(Result):
@@ -181,6 +250,7 @@ class CompareResult(Result):
     high: float | None
     split: str
     examples: int
+    overlap: int | None = 0  # rows left out because one of the models was trained on them
 
 
 class CheckRow(Result):
@@ -262,6 +332,7 @@ class AblateResult(Result):
     scale: str
     cells: list[CellScore]
     claims: list[ClaimResult]
+    report: str | None = None  # the HTML page, which a later study in the same folder does not replace
     estimated_seconds: float | None = None  # for what is left to run; only in a dry run
 
 

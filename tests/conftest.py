@@ -43,6 +43,18 @@ def _without_comparing_kernels(request, monkeypatch):
         monkeypatch.setattr("gptcli.training.run.require_kernels_to_match_formulas", lambda config, hardware: None)
 
 
+@pytest.fixture(autouse=True)
+def _without_default_folds(request, monkeypatch):
+    """Five more runs for every small file would make the suite slow. Ask for `default_folds` to have them."""
+    if "default_folds" not in request.fixturenames:
+        monkeypatch.setattr("gptcli.data.tasks.holdout.MIN_ROWS_TO_HOLD_OUT", 0)
+
+
+@pytest.fixture
+def default_folds():
+    """Cross-validate small files, as gptcli does for a user."""
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "stories.txt"

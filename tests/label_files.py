@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from gptcli.data.own.task import read_task
 from gptcli.data.tasks.examples import FileFlags
+from gptcli.data.user.task import read_task
 from gptcli.errors import UsageError
-from tests.support import write_rows
+from tests.support import nonsense, write_rows
 
 NAMES = ["bird", "fish", "toad"]
-TEXTS = [f"we saw it by the pond on day {n}" for n in range(30)]
+TEXTS = [f"we saw it by the pond at {nonsense(n, 2)}" for n in range(30)]
 REPLIES = [f"and then it hid for {n} hours" for n in range(30)]
 ONE = [[NAMES[n % 3]] for n in range(30)]
 SETS = [["bird"], ["fish"], ["toad"], ["bird", "fish"], ["toad", "fish"]] * 6

@@ -80,4 +80,4 @@ def install():
             kernel = partial(operator.redispatch, as_on_cpu) if reads_no_data else partial(_compute, operator)
             kernels.impl(operator, kernel, "PrivateUse1")
     hardware._choose_device = lambda name: torch.device("cpu" if name == "cpu" else NAME)
-    cost._LARGEST_PASS[NAME] = cost._LARGEST_PASS["mps"]
+    cost._MAX_PASS_SIZE[NAME] = cost._MAX_PASS_SIZE["mps"]

@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from gptcli.cli.app import app
@@ -40,6 +42,12 @@ def sentence(rng, is_good):
     return f"the {rng.choice(THINGS)} {verb} {'very ' * rng.randrange(2)}{rng.choice(adjectives)}."
 
 
+def nonsense(seed, words=7):
+    """Return a text of made-up words, which has nothing in common with that of another seed."""
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("bcdfgjqxz", k=2)) + rng.choice("aeiou") for _ in range(words))
+
+
 def task_rows(kind, count, seed=0):
     rng = random.Random(seed)
     rows = []
@@ -59,6 +67,13 @@ def task_rows(kind, count, seed=0):
             options = {f"option_{letter}": sentence(rng, number == right) for number, letter in enumerate("abc")}
             rows.append({"passage": first, "question": "which is good?", **options, "answer": "ABC"[right]})
     return rows
+
+
+def unseen_rows(count, seed=0):
+    """Return classification rows of three sentences, which none of `task_rows` is."""
+    rng = random.Random(seed)
+    rows = task_rows("classification", count, seed)
+    return [row | {"text": f"{row['text']} {sentence(rng, row['label'] == 'Good')}"} for row in rows]
 
 
 def write_rows(path, rows):
@@ -86,8 +101,27 @@ def weights_of(folder):
     return next(Path(folder).glob("*.safetensors")).read_bytes()
 
 
+@cache
+def _single_valued_flags(command):
+    parameters = getattr(get_command(app).commands.get(command), "params", [])
+    return {p.opts[0] for p in parameters if p.opts[0].startswith("--") and not p.multiple and not p.is_flag}
+
+
+def later_flags_win(words):
+    """Let a test override a flag of a shared list such as MICRO. gptcli itself refuses a flag that is given twice."""
+    words, seen = [*map(str, words)], set()
+    for index in reversed(range(len(words) - 1)):
+        flag = words[index]
+        key = words[index + 1].partition("=")[0] if flag == "--set" else flag
+        if key in seen and flag.startswith("--"):
+            del words[index : index + 2]
+        elif flag == "--set" or flag in _single_valued_flags(words[0]):
+            seen.add(key)
+    return words
+
+
 def run(*words, status=0):
-    result = CliRunner().invoke(app, [*map(str, words), *["--debug"] * (status == 0 and words[0] != "recipes")])
+    result = CliRunner().invoke(app, [*later_flags_win(words), *["--debug"] * (status == 0 and words[0] != "recipes")])
     if result.exception and not isinstance(result.exception, SystemExit):
         raise result.exception
     assert result.exit_code == status, result.output
@@ -114,10 +148,8 @@ def run_python(*words, env=None, timeout=120):
 def start(*words, log="log.txt", before=None):
     """Start a command that can be killed. It is forked from a process that has done the imports, to save seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["gptcli.api", "gptcli.scoring.metrics", "matplotlib.figure", "torch._dynamo", "peft"]
-    )
-    process = context.Process(target=_child, args=([*map(str, words)], str(Path(log).resolve()), before))
+    context.set_forkserver_preload(["gptcli.api", "sklearn.metrics", "matplotlib.figure", "torch._dynamo", "peft"])
+    process = context.Process(target=_child, args=(later_flags_win(words), str(Path(log).resolve()), before))
     process.start()
     return process
 

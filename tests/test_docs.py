@@ -4,7 +4,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from gptcli.settings import PROMPT_MODEL
+from tests.onnx_server import serving
 from tests.support import ROOT, run
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -21,32 +24,59 @@ def anchors_of(page):
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
             assert not anchor or anchor in anchors_of(target), f"{page.name} links to {path}#{anchor}"
-    assert all(f"docs/{page.name}" in README for page in ROOT.glob("docs/*.md"))
+    assert all(page.relative_to(ROOT).as_posix() in README for page in ROOT.glob("docs/**/*.md"))
 
 
-def test_the_readmes_commands_run_at_tiny_size(corpus, pretrained, published, monkeypatch):
+@pytest.fixture
+def follow(corpus, pretrained, published):
+    """Return a function that runs a page's gptcli commands at a tiny size, and returns what they print."""
     shutil.copytree(pretrained, "openai-community/openai-gpt")  # a folder of that name stands in for the Hub's model
     shutil.copytree(pretrained, PROMPT_MODEL)
     shutil.copytree(published / "files", "data")
     shutil.copytree(ROOT / "examples", "examples")
-    smaller = {
-        "finetune --train": ["--steps", 1],
-        "finetune --task": ["--steps", 1],
-        "ablate table5": ["--steps", 1, "--tasks", "rte", "--seeds", 1],
-        "ablate idea.yaml": ["--steps", 1, "--seeds", 1, "--corpus", corpus],
-    }
-    printed = ""
-    for line in re.findall(r"^gptcli (.*)", README, re.MULTILINE):
-        words = shlex.split(line, comments=True)
-        printed += run(*words, *smaller.get(" ".join(words[:2]), [])).stdout
+    Path("books").mkdir()
+    shutil.copy(corpus, "books")
+    smaller = {"pretrain": ["--minutes", 0.01], "finetune": ["--steps", 1], "ablate": ["--steps", 1, "--seeds", 1]}
 
-    for report in re.findall(r"`(runs/\S+\.html)`", README):
-        assert Path(report).exists()
-    # The sample's scores are the real model's. What does not depend on the model must be printed here too.
-    for words in ("This model (folds, 60 examples)", "Bag of words (folds)", "48.3", "I paid for express"):
-        assert words in README and words in printed
+    def follow(page):
+        for content, name in re.findall(r"```yaml\n(# (\S+\.yaml)\n.*?)```", page, re.DOTALL):
+            Path(name).write_text(content)
+        printed = ""
+        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
+            for line in re.findall(r"^gptcli (.*)", block, re.MULTILINE):
+                words = shlex.split(line, comments=True)
+                printed += run(*words, *smaller.get(words[0], [])).output
+        for report in re.findall(r"`(runs/\S+\.(?:html|png))`", page):
+            assert Path(report).exists()
+        return " ".join(printed.split())
+
+    return follow
+
+
+def test_the_readmes_commands_run_at_tiny_size(follow):
+    assert "I paid for express" in follow(README)
+    assert Path("page.html").exists() and Path("service/serve.py").exists()
+
+
+# The samples of output are from real models. What does not depend on the model must be printed here too.
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("build-a-gpt", ["Chosen for", "Majority class"]),
+        ("classify-your-text", ['Fill in the column "label" on the 30 rows marked "label".', "TF-IDF baseline"]),
+        ("run-an-experiment", ["Pretraining helps", "Rotary positions beat learned ones"]),
+    ],
+)
+def test_a_tutorials_commands_run_at_tiny_size(follow, name, phrases):
+    page = (ROOT / f"docs/tutorials/{name}.md").read_text(encoding="utf-8")
+    printed = follow(page)
+    for phrase in phrases:
+        assert phrase in page and phrase in printed
+    for request in re.findall(r"^curl \S+/predict -d '(.*)'$", page, re.MULTILINE):
+        with serving(Path("service")) as ask:
+            assert {one["label"] for one in ask(request.encode())[1]} == {"billing", "delivery", "login"}

@@ -4,28 +4,20 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 from gptcli import __version__
-from gptcli.cli import (
-    ablate,
-    check,
-    compare,
-    evaluate,
-    export,
-    finetune,
-    generate,
-    options,
-    predict,
-    pretrain,
-    recipes,
-    resume,
-)
+from gptcli.cli import options, recipes
+from gptcli.cli.startup import import_libraries
 from gptcli.cli.terminal import Command, Group, UnbreakableStream, job, show, show_json
 from gptcli.errors import RunError
+
+COMMANDS = ["pretrain", "finetune", "eval", "compare", "ablate", "resume"]
+COMMANDS += ["review", "predict", "generate", "inspect", "export", "check"]
 
 
 def _command(module: ModuleType) -> Callable[..., None]:
@@ -33,6 +25,7 @@ def _command(module: ModuleType) -> Callable[..., None]:
         with job(cli_context, debug):
             if "json" in module.OPTIONS:  # the command works differently with it
                 values["json"] = json
+            import_libraries()
             output = module.run(options.given(values))
             show_json(output.result.as_json()) if json else show(*output.report)
             if output.failure:
@@ -59,18 +52,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, module in {
-    "pretrain": pretrain,
-    "finetune": finetune,
-    "eval": evaluate,
-    "compare": compare,
-    "ablate": ablate,
-    "resume": resume,
-    "predict": predict,
-    "generate": generate,
-    "export": export,
-    "check": check,
-}.items():
+for name in COMMANDS:
+    module = import_module(f"gptcli.cli.{'evaluate' if name == 'eval' else name}")
     app.command(name, cls=Command, epilog="\n\n".join(["Examples:", *module.EXAMPLES]))(_command(module))
 app.add_typer(recipes.app, name="recipes")
 

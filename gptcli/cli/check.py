@@ -8,14 +8,14 @@ from gptcli.cli.terminal import Output, table
 
 EXAMPLES = ("gptcli check", "gptcli check --device cuda:1 --out check.json")
 OPTIONS = {
-    "out": o.option(Path, "FILE", "Also write the result as JSON, for a bug report."),
-    "overwrite": o.switch("--overwrite", "Replace a file that is not an earlier check."),
+    "out": o.option(Path, "FILE", "Also save the result in this .json file, for a bug report."),
+    "overwrite": o.switch("--overwrite", "Replace that file if it exists."),
     "device": o.DEVICE["device"],
 }
 
 
 def run(flags: o.Flags) -> Output:
-    """Test this machine's device in about a minute: the fast paths, a resume and the speed."""
+    """Check that training gives correct results on this machine, and measure its speed. It takes about a minute."""
     from gptcli.jobs.check import check
 
     result = check(**flags)
@@ -32,5 +32,5 @@ def run(flags: o.Flags) -> Output:
             f"Pretraining {result.preset} in {result.hardware['precision']}: {result.tokens_per_second:,.0f} tokens/s, "
             f"{result.share_of_peak:.0%} of the measured peak of {result.peak_flops / 1e9:,.0f} GFLOP/s."
         ]
-    failure = "A check failed. Do not trust that path on this device; --out FILE saves the details for a bug report."
+    failure = "A check failed, so do not trust its results on this device. --out FILE.json saves the details."
     return Output(result, report, None if result.passed else failure)

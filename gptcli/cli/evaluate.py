@@ -13,24 +13,31 @@ EXAMPLES = (
     "gptcli eval openai-community/gpt2 --zero-shot",
 )
 OPTIONS = {
-    "model": o.argument(str, "A run folder. With --text or --zero-shot, any language model."),
-    "task": o.option(str, "NAME|FILE", "Default: its own, or with --zero-shot all four."),
+    "model": o.argument(str, "A fine-tuned run or an export. With --text or --zero-shot, any language model."),
+    "task": o.option(
+        str, "NAME|FILE", "The task to score. Default: the run's own, or with --zero-shot the paper's four."
+    ),
     "data": o.DATA,
-    "split": o.option(str, "S", "train, dev, test, … Default: dev, or with --zero-shot each task's own."),
+    "split": o.option(
+        str, "S", "The split to score, such as dev or test. Only train scores rows that the model has seen."
+    ),
     "zero_shot": o.switch("--zero-shot", "Apply the paper's four zero-shot rules."),
     "max_examples": o.MAX_EXAMPLES,
-    "out": o.option(Path, "DIR", "For submission files. Default: MODEL/submission."),
-    "mistakes": o.option(Path, "FILE", "Write the wrong rows, the most confident first."),
+    "out": o.option(Path, "DIR", "The folder for GLUE submission files. Default: MODEL/submission."),
+    "mistakes": o.option(Path, "FILE", "Write the rows that the model got wrong, the most confident first."),
     "threshold": o.THRESHOLD,
-    "picture": o.option(Path, "FILE", "Draw precision against recall, as a .png."),
-    "overwrite": o.switch("--overwrite", "Replace a file that is not an earlier output of the same kind."),
-    **o.panel(o.OWN_FILE, file=o.option(Path, "FILE", "A labelled file to score.")),
+    "picture": o.option(Path, "FILE", "Plot precision against recall in a .png file."),
+    "overwrite": o.switch("--overwrite", "Replace an output file that exists."),
+    **o.panel(
+        o.OWN_FILE,
+        file=o.option(Path, "FILE", "A labelled file to score. Rows that the model was trained on are left out."),
+    ),
     **o.COLUMNS | o.LABEL,
     **o.panel(
         "Perplexity",
-        text=o.option(list[str], "PATH", "Text to score."),
-        context=o.option(int, "N", "Default: the model's, up to 8,192."),
-        stride=o.option(int, "N", "Default: the context."),
+        text=o.option(list[str], "PATH", "Measure perplexity on this text file or folder. Repeatable."),
+        context=o.option(int, "N", "The tokens in one window. Default: the model's context, up to 8,192."),
+        stride=o.option(int, "N", "The tokens by which the window moves. Default: a whole window."),
         unwrap=o.switch("--unwrap", "Join hard-wrapped lines first."),
     ),
     **o.READING | o.DEVICE,
@@ -50,9 +57,8 @@ def run(flags: o.Flags) -> Output:
     mode = f"--{asked[0].replace('_', '-')}" if asked else "scoring a split"
     if stray := sorted(flags.keys() - {"model", *o.DEVICE, *_FLAGS_OF_MODE[mode]}):
         raise UsageError(f"--{stray[0].replace('columns', 'column').replace('_', '-')} does not go with {mode}.")
-    from gptcli.cli.score_tables import class_report, score_report, text_report, zero_shot_report
-    from gptcli.jobs.evaluate import evaluate
-    from gptcli.jobs.evaluate_language_model import evaluate_text, evaluate_zero_shot
+    from gptcli.cli.score_tables import class_report, probability_report, score_report, text_report, zero_shot_report
+    from gptcli.jobs.evaluate import evaluate, evaluate_text, evaluate_zero_shot
 
     if mode == "--text":
         column, *others = flags.pop("text_columns", [None])
@@ -64,7 +70,7 @@ def run(flags: o.Flags) -> Output:
         zero_shot = evaluate_zero_shot(**flags)
         return Output(zero_shot, zero_shot_report(zero_shot))
     score = evaluate(**flags)
-    report = score_report(score) + class_report(score)
+    report = score_report(score) + class_report(score) + probability_report(score)
     if "picture" in flags:
         report += [f"\nPrecision against recall: {flags['picture']}"]
     return Output(score, report)

@@ -36,32 +36,35 @@ def panel(title: str, **options: Option) -> dict[str, Option]:
     return options
 
 
-OUT = option(Path, "DIR", "The run folder. The same command resumes it.")
+OUT = option(Path, "DIR", "The run folder. If the run is stopped, the same command resumes it.")
 OVERWRITE = switch("--overwrite", "Replace a different or finished result.")
-DATA = option(Path, "DIR", "The task's folder, or one above it. Default: GPTCLI_DATA, ./data, the Hub.")
-MAX_EXAMPLES = option(int, "N", "Cap every split, with a fixed sample.", min=1)
-MAX_TRAIN_EXAMPLES = option(int, "N", "Cap the training split alone.", min=1)
+DATA = option(Path, "DIR", "The task's folder, or one above it. Default: GPTCLI_DATA, ./data, then the Hub.")
+MAX_EXAMPLES = option(int, "N", "Use a fixed sample of at most N examples from each split.", min=1)
+MAX_TRAIN_EXAMPLES = option(int, "N", "Use a fixed sample of at most N training examples.", min=1)
 THRESHOLD = option(
-    float, "X", "The probability needed by the second of two classes, by a label of a set, or else by any answer."
+    float,
+    "X",
+    "Leave a row unanswered if its confidence is under X or it is out of scope. With two classes, predict the second "
+    "from probability X. With sets of labels, apply each from X.",
 )
 TRAINING = panel(
     "Training",
-    steps=option(int, "N", "Length in updates."),
-    epochs=option(float, "E", "Length in passes over the data."),
-    batch_size=option(int, "N", "Examples in an update, in all."),
+    steps=option(int, "N", "The length of training, in optimizer steps."),
+    epochs=option(float, "E", "The length of training, in passes over the data."),
+    batch_size=option(int, "N", "The examples in one step, summed over all processes."),
     lr=option(float, "X", "Peak learning rate."),
-    assignments=option(list[str], "KEY=VALUE", "Any setting in docs/settings.md. Repeatable.", "--set"),
+    assignments=option(list[str], "KEY=VALUE", "Change a setting of docs/settings.md. Repeatable.", "--set"),
 )
 SEED = panel("Training", seed=option(int, "N", "Random seed."))
 DEVICE = panel(
     "Running",
     device=option(str, "NAME", "auto, cpu, cuda, cuda:N or mps."),
-    precision=option(Literal["auto", "fp32", "bf16", "fp16"], "NAME", "fp32, bf16, fp16, or auto: the fastest."),
+    precision=option(Literal["auto", "fp32", "bf16", "fp16"], "NAME", "fp32, bf16 or fp16. Default: the fastest."),
 )
-SAVE_EVERY = panel("Running", save_every=option(int, "N", "Checkpoint every N updates, and by the clock."))
+SAVE_EVERY = panel("Running", save_every=option(int, "N", "Also save a checkpoint every N steps."))
 ONE_RUN = panel(
     "Running",
-    gradient_checkpointing=switch("--gradient-checkpointing", "Trade time for memory."),
+    gradient_checkpointing=switch("--gradient-checkpointing", "Use less memory, at the cost of slower steps."),
     compile=switch("--compile", "Use torch.compile."),
     tracker=option(list[str], "NAME", "Also log to tensorboard, wandb, …"),
 )
@@ -74,15 +77,15 @@ OUTPUT = panel(
 OWN_FILE = "Your own file"
 COLUMNS = panel(
     OWN_FILE,
-    text_columns=option(list[str], "NAME", "A column to read. Twice for a pair.", "--text-column"),
-    choice_columns=option(list[str], "NAME", "An answer's column. Once for each.", "--choice-column"),
+    text_columns=option(list[str], "NAME", "The text's column. Give it twice for a pair.", "--text-column"),
+    choice_columns=option(list[str], "NAME", "An answer's column. Give it once for each.", "--choice-column"),
 )
 LABEL = panel(OWN_FILE, label_column=option(list[str], "NAME", "The column to predict, or each 0/1 column."))
 READING = panel(
     "Reading files",
     no_header=switch("--no-header", "The first row is data. Columns are named 1, 2, …"),
-    separator=option(str, "X", "Such as @ or tab. space: a label, then the text."),
-    encoding=option(str, "NAME", "Such as cp1250. Default: detected."),
+    separator=option(str, "X", "The separator, such as @ or tab. With space, a line is a label and its text."),
+    encoding=option(str, "NAME", "The text encoding, such as cp1250. By default it is detected."),
     skip_bad_rows=switch("--skip-bad-rows", "Leave out, and count, rows that cannot be read."),
 )
 
@@ -97,6 +100,8 @@ def given(values: dict[str, Any]) -> Flags:
         key, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise UsageError(f'--set takes key=value, such as --set head_dropout=0, and not "{assignment}".')
-        pairs[key.replace("-", "_")] = None if value.lower() in ("null", "none") else value
+        if (key := key.replace("-", "_")) in pairs:
+            raise UsageError(f"--set {key} takes one value, but was given more than once.")
+        pairs[key] = None if value.lower() in ("null", "none") else value
     require_known(key.removeprefix("pretraining.") for key in pairs)
     return merge_layers(pairs, flags)

@@ -21,12 +21,12 @@ OPTIONS = {
     "model": o.argument(str, "A fine-tuned run folder, or with --labels any language model."),
     "file": o.argument(str, "CSV, TSV, JSON, JSON Lines, Parquet or xlsx, or - for standard input.", None),
     "text": o.option(list[str], "TEXT", "A text, in place of a file. Repeatable; a pair takes two."),
-    "labels": o.option(str, "A,B,C", "Sort into these classes by their names, with no training."),
+    "labels": o.option(str, "A,B,C", "Classify into these classes by the meaning of their names, with no training."),
     "out": o.option(Path, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
-    "probabilities": o.switch("--probabilities", "Add a column for each class."),
+    "probabilities": o.switch("--probabilities", "Add a column with the probability of each class."),
     "threshold": o.THRESHOLD,
-    "overwrite": o.switch("--overwrite", "Replace a file that is not earlier predictions."),
-    "batch_size": o.option(int, "N", "Most rows in memory at once. Default: 512."),
+    "overwrite": o.switch("--overwrite", "Replace the output file if it exists."),
+    "batch_size": o.option(int, "N", "The most rows to hold in memory at once. Default: 512."),
     **o.COLUMNS | o.READING | o.DEVICE,
     "json": o.OUTPUT["json"],
 }
@@ -59,8 +59,10 @@ def _notes(result: Any) -> list[str]:
     notes = []
     if result.truncated:
         notes.append(f"{result.truncated:,} of the rows were truncated.")
+    if result.out_of_scope:
+        notes.append(f"{result.out_of_scope:,} of the rows are out of scope: they are like none of the classes.")
     if result.unanswered:
-        notes.append(f"{result.unanswered:,} of the {result.rows:,} predictions are empty, being under the threshold.")
+        notes.append(f"{result.unanswered:,} of the {result.rows:,} predictions are left empty by --threshold.")
     return notes
 
 

@@ -15,12 +15,20 @@ EXAMPLES = (
     "torchrun --nproc-per-node 8 -m gptcli pretrain books/ --preset paper",
 )
 OPTIONS = {
-    "corpus": o.argument(list[str], "Text or table files, folders, or Hub data sets. Default: Python's prose.", None),
-    "preset": o.option(str, "NAME|FILE", "tiny, small (the default), paper, or auto: the best for --minutes."),
-    "tokenizer": o.option(str, "NAME|DIR", "Take this tokenizer. Default: learn one."),
-    "model": o.option(str, "START", "Continue from these weights."),
-    "minutes": o.option(float, "M", "Fit a whole schedule into about this long."),
-    "max_tokens": o.option(int, "N", "Read no more. A Hub data set is then streamed."),
+    "corpus": o.argument(
+        list[str],
+        "Text files, tables, folders or Hub data sets. By default, the documentation that ships with Python.",
+        None,
+    ),
+    "preset": o.option(
+        str,
+        "NAME|FILE",
+        "The model's size and training settings: tiny, small (the default) or paper. auto sizes a model to --minutes.",
+    ),
+    "tokenizer": o.option(str, "NAME|DIR", "Use this model's tokenizer. By default, one is trained on the corpus."),
+    "model": o.option(str, "MODEL", "Continue to pretrain this model, instead of a new one."),
+    "minutes": o.option(float, "M", "Train for about this many minutes."),
+    "max_tokens": o.option(int, "N", "Use only the first N tokens. A Hub data set is then streamed."),
     "out": o.option(Path, "DIR", o.OUT.info.help, default=Path("runs/pretrain")),
     "overwrite": o.OVERWRITE,
     **o.READING,
@@ -29,7 +37,7 @@ OPTIONS = {
 
 
 def run(flags: o.Flags) -> Output:
-    """Train a language model on a corpus."""
+    """Train a language model on your own text."""
     from gptcli.jobs.pretrain import pretrain
 
     return output_of(pretrain(**flags), flags)
@@ -38,8 +46,8 @@ def run(flags: o.Flags) -> Output:
 def output_of(result: "PretrainResult", flags: o.Flags) -> Output:
     speed = f", at {result.tokens_per_second:,.0f} tokens/s" if result.tokens_per_second else ""
     perplexity = f", perplexity {result.val_perplexity:,.1f}" if result.val_perplexity else ""
-    length = f"{result.tokens:,} tokens in {result.steps:,} updates"
-    before = "" if result.start_val_loss is None else f", from {result.start_val_loss:.3f} before"
+    length = f"{result.tokens:,} tokens in {result.steps:,} steps"
+    before = "" if result.start_val_loss is None else f" ({result.start_val_loss:.3f} before this run)"
     bits = "" if result.bits_per_byte is None else f", {result.bits_per_byte:.3f} bits per byte"
     loss = f"Held-out loss {result.val_loss:.3f}{before}{perplexity}{bits}"
     report = [
@@ -47,10 +55,10 @@ def output_of(result: "PretrainResult", flags: o.Flags) -> Output:
         literal(f"{loss} ({result.val_tokens:,} tokens)", "bold"),
         "\nSample:",
         literal(result.sample, "italic"),
-        f"\nSaved in {result.out}, with the curves in loss.png.",
+        f"\nSaved in {result.out}, with a plot of the loss in loss.png.",
     ]
     if "model" not in flags and flags.get("preset", "small").lower() in ("tiny", "small", "paper"):
-        report += ["That was the paper's method. --preset auto departs from it to learn more in the same time."]
+        report += ["This run used the paper's method. --preset auto uses a newer one, which learns faster."]
     task = "rte" if "corpus" in flags else "docstrings"
     own_model = [] if Path(result.out) == Path("runs/pretrain") else ["--model", result.out]
     return Output(result, [*report, next_step("gptcli", "finetune", "--task", task, *own_model)])

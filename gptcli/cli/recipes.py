@@ -1,25 +1,20 @@
 """gptcli recipes"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from rich.text import Text
 from typer import Argument, Context, Typer
 
 from gptcli.cli import options as o
 from gptcli.cli.terminal import Command, Group, job, literal, next_step, show, show_json, table
-from gptcli.errors import UsageError
-
-if TYPE_CHECKING:
-    from gptcli.jobs.recipes import RecipeView
 
 app = Typer(
     cls=Group,
-    help="List, show and copy the built-in tasks, presets and studies.",
+    help="List, show and copy recipes: the YAML files that define tasks, presets and studies.",
     epilog="Examples:\n\ngptcli recipes show rte\n\ngptcli recipes copy rte mine.yaml",
     no_args_is_help=True,
 )
-Name = Annotated[str, Argument(help="A task, preset or study, or a recipe file.")]
+Name = Annotated[str, Argument(help="The name of a built-in task, preset or study, or a recipe file.")]
 _COMMAND_OF_KIND = {"task": ("finetune", "--task"), "preset": ("pretrain", "--preset"), "study": ("ablate",)}
 
 
@@ -41,46 +36,43 @@ def list_(context: Context, json: bool = o.OUTPUT["json"].info) -> None:
 def show_(
     context: Context,
     name: Name,
-    model: str = o.option(str, "M", "Whose tokens to show. Default: runs/pretrain, if there.").info,
+    model: str = o.option(str, "MODEL", "Whose tokenizer to use. Default: runs/pretrain, or else the paper's.").info,
     debug: bool = o.OUTPUT["debug"].info,
 ) -> None:
-    """Show a recipe's settings and, for a task, one example as the model receives it."""
+    """Show a task's example as the model receives it, and then the recipe."""
     with job(context, debug):
-        from gptcli.jobs.recipes import view_recipe
+        from gptcli.jobs.recipes import example_inputs, locate_recipe
 
-        view = view_recipe(name, model)
-        show(view.text)
-        if view.settings:
-            show(table(["Setting", "Value"], [[key, str(value)] for key, value in view.settings.items()], left=2))
-        if view.sequences:
-            _show_example(view)
+        kind, path = locate_recipe(name)
+        if kind == "task":
+            model_name, tokenizer, sequences = example_inputs(path, model)
+            for number, ids in enumerate(sequences, 1):
+                which = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
+                show(literal(f"An example as the model receives it{which}:", "bold"), tokenizer.decode(ids), "")
+                if model_name:
+                    tokens = " ".join(repr(tokenizer.decode([token])) for token in ids)
+                    show(literal(f"Its {len(ids)} tokens, with the tokenizer of {model_name}:", "bold"), tokens)
+                    show(literal(" ".join(map(str, ids)), "dim"), "")
+            if sequences and not model_name:
+                show("To see its tokens too, name a model with --model.", "")
+        show(literal("The recipe:", "bold"), path.read_text(encoding="utf-8-sig", errors="replace"))
 
 
 @app.command("copy", cls=Command, epilog="Examples:\n\ngptcli recipes copy rte mine.yaml")
 def copy(
     context: Context,
     name: Name,
-    file: Annotated[Path, Argument(help="The file to write.")],
-    overwrite: bool = o.OVERWRITE.info,
+    file: Annotated[Path, Argument(help="The .yaml file to write.")],
+    overwrite: bool = o.switch("--overwrite", "Replace the file if it exists.").info,
 ) -> None:
-    """Copy a recipe to a file of your own, to edit."""
+    """Copy a recipe to a file that you can edit."""
     with job(context):
         from gptcli.jobs.recipes import locate_recipe
         from gptcli.system.files import write_text
+        from gptcli.system.outputs import check_output
 
         kind, path = locate_recipe(name)
-        if file.is_dir() or (file.exists() and not overwrite):
-            raise UsageError(f"{file} already exists. Name another file, or add --overwrite.")
+        check_output(file, "The copy", [".yaml", ".yml"], [path], overwrite)
         file.parent.mkdir(parents=True, exist_ok=True)
         write_text(file, path.read_text(encoding="utf-8"))
         show(f"Wrote {file}.", next_step("gptcli", *_COMMAND_OF_KIND[kind], file))
-
-
-def _show_example(view: "RecipeView") -> None:
-    tokens = f"in the tokens of {view.model}" if view.model else "in bytes, as there is no --model to take tokens from"
-    show(f"\nThe example as the model receives it, {tokens}:")
-    for sequence in view.sequences:
-        pieces = [literal(text, "reverse" if is_special else "") for text, is_special in sequence.pieces]
-        show(Text.assemble("\n", *pieces))
-        if view.model:
-            show(literal(" ".join(map(str, sequence.ids)), "dim"))

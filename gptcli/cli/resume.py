@@ -15,15 +15,15 @@ OPTIONS = {
 
 
 def run(flags: o.Flags) -> Output:
-    """Go on with a stopped run, with the settings that it recorded."""
+    """Continue a stopped run or study, with the settings that it recorded."""
     from gptcli.jobs.resume import resume_run
     from gptcli.results import FinetuneResult
-    from gptcli.studies.ablate import resume_study
+    from gptcli.studies.run import resume_study
 
     folder = flags.pop("run")
     if (folder / "study.json").exists():
         return ablate.output_of(*resume_study(folder, **flags))
     result = resume_run(folder, **flags)
     if isinstance(result, FinetuneResult):
-        return finetune.output_of(result, is_own_file=bool(result.bag_of_words))
+        return finetune.output_of(result)
     return pretrain.output_of(result, {"model": None, "corpus": None})

@@ -1,19 +1,23 @@
 """Scores as a user reads them. A command imports this only once it runs, as `--help` needs no result types."""
 
+from collections.abc import Iterator
+
 from rich.console import RenderableType
 
 from gptcli.cli.terminal import literal, table
+from gptcli.metrics import find_metric
 from gptcli.results import Score, TextScore, ZeroShotResult, format_interval, format_metric, interval_of
 
-_MOST_CLASSES_SHOWN, _WIDEST_MATRIX = 50, 12
+_MAX_CLASSES_SHOWN, _MAX_PAIRS_SHOWN, _MIN_EXAMPLES_FOR_ADVICE = 12, 5, 20
 
 
 def _describe_split(score: Score) -> str:
+    name = "cross-validation" if score.split == "folds" else score.split
     if score.unanswered:
-        return f"{score.split}, the {score.examples:,} answered of {score.examples + score.unanswered:,}"
+        return f"{name}, the {score.examples:,} answered of {score.examples + score.unanswered:,}"
     if score.examples < score.split_examples:
-        return f"{score.split}, a sample of {score.examples:,} of {score.split_examples:,}"
-    return f"{score.split}, {score.examples:,} examples"
+        return f"{name}, a sample of {score.examples:,} of {score.split_examples:,}"
+    return f"{name}, {score.examples:,} examples"
 
 
 def text_report(result: TextScore) -> list[RenderableType]:
@@ -29,22 +33,20 @@ def zero_shot_report(result: ZeroShotResult) -> list[RenderableType]:
             chance = format_metric(name, score.baseline.get(name))
             rows.append([score.task, _describe_split(score), name, format_metric(name, value), interval, chance])
     notes = [f"{score.task}: {score.truncated:,} examples were truncated." for score in result.tasks if score.truncated]
-    notes += [f"{score.task}: the same answer to every example." for score in result.tasks if score.predicts_one_class]
+    notes += [
+        f"{score.task}: the same prediction for every example." for score in result.tasks if score.predicts_one_class
+    ]
     return ["", table(["Task", "Split", "Metric", "Zero-shot", "95% interval", "Chance"], rows, left=3), *notes]
 
 
-def score_report(score: Score) -> list[RenderableType]:
+def score_report(score: Score, model: str = "") -> list[RenderableType]:
+    """Return the table of a score beside its baselines, and what a reader must know to judge it."""
     items: list[RenderableType] = [""]
+    baseline = "Always the mean" if "pearson" in score.metrics or "rmse" in score.metrics else "Majority class"
     if score.metrics:
-        baseline = "Always the mean" if "pearson" in score.metrics or "rmse" in score.metrics else "Majority class"
-        columns = {
-            f"This model ({_describe_split(score)})": score.metrics,
-            f"{baseline} ({score.split})": score.baseline,
-        }
-        if score.bag_of_words:
-            columns[f"Bag of words ({score.split})"] = score.bag_of_words
-        if score.paper:
-            columns["Paper (test)"] = score.paper
+        columns = {"This model": score.metrics, baseline: score.baseline}
+        columns |= {"TF-IDF baseline": score.bag_of_words, "Paper (test)": score.paper}
+        columns = {title: values for title, values in columns.items() if values}
         titles = {name: f"{name}, {count:,} examples" for name, count in score.metric_examples.items()}
         rows = [
             [titles.get(name, name), *(format_metric(name, values.get(name)) for values in columns.values())]
@@ -53,65 +55,88 @@ def score_report(score: Score) -> list[RenderableType]:
         for name, row in zip(score.metrics, rows, strict=True):
             if interval := interval_of(score, name):
                 row[1] += f" (95%: {format_interval(name, interval)})"
-        items += [table([score.task, *columns], rows)]
+        title = f"{score.task} ({_describe_split(score)}){f', from {model}' if model else ''}"
+        items += [literal(title, "bold"), table(["Metric", *columns], rows)]
     else:
         items += [f"{score.task} ({_describe_split(score)}) has no labels, so there is no score."]
-    items += _against_bag_of_words(score)
-    if score.unanswered:
-        items += [
-            f"{score.unanswered:,} predictions under the threshold {score.threshold:g} are empty, and not scored."
-        ]
-    if score.truncated:
-        items += [f"{score.truncated:,} of these examples were truncated."]
-    if score.chosen_on_dev:
-        items += ["The epoch was chosen on dev, which flatters this score."]
+    items += [literal(verdict, "yellow") for verdict in _verdicts(score, baseline.lower())]
+    return items + _notes(score)
+
+
+def _verdicts(score: Score, baseline: str) -> Iterator[str]:
+    """Judge the headline metric only where its interval allows it. Under a threshold, the baselines do not compare."""
     if score.predicts_one_class:
-        items += [literal("The model gives the same answer to every example.", "yellow")]
+        yield "The model predicts the same for every example."
+    if not score.interval or score.threshold is not None:
+        return
+    name = next(iter(score.metrics))
+    sign = find_metric(name).sign
+    worst, best = sorted(sign * end for end in score.interval)
+    ours, trivial, ngrams = (values.get(name) for values in (score.metrics, score.baseline, score.bag_of_words))
+    rival = "the majority class" if baseline == "majority class" else "always predicting the mean"
+    if trivial is not None and ours is not None and sign * ours <= sign * trivial:
+        yield f"This score is no better than {rival}."
+    elif trivial is not None and worst <= sign * trivial:
+        yield f"These examples do not show that the model is better than {rival}."
+    if ngrams is not None and best < sign * ngrams and score.examples >= _MIN_EXAMPLES_FOR_ADVICE:
+        yield "The model does not beat the TF-IDF baseline. Try more rows, more --epochs or another --model."
+
+
+def _notes(score: Score) -> list[RenderableType]:
+    notes: list[RenderableType] = []
+    if score.overlap:
+        notes += [f"{score.overlap:,} rows are left out, because the model was trained on them or on near-duplicates."]
+    if score.overlap is None:
+        notes += ["This model's training rows are not known here. If these rows are among them, the score is too high."]
+    if score.out_of_scope_recall is not None:
+        rows = f"{score.out_of_scope_examples:,} rows whose label the model does not have"
+        notes += [f"It flagged as out of scope {score.out_of_scope_recall:.1%} of the {rows}."]
+        if score.out_of_scope_false_alarms is not None:
+            notes += [f"It also flagged {score.out_of_scope_false_alarms:.1%} of the other rows."]
+    if score.unanswered:
+        notes += [f"{score.unanswered:,} rows are under the threshold or out of scope, and are not scored."]
+    if score.truncated:
+        notes += [f"{score.truncated:,} of these examples were truncated."]
+    if score.chosen_on_dev:
+        notes += ["The epoch was chosen on dev, which flatters this score."]
     if score.mistakes:
-        items += [f"The wrong rows, the most confident first: {score.mistakes}"]
-    return items + [f"Predictions: {path}" for path in score.submission]
-
-
-def _against_bag_of_words(score: Score) -> list[RenderableType]:
-    name = next(iter(score.bag_of_words), "")
-    ours, theirs = score.metrics.get(name), score.bag_of_words.get(name)
-    if theirs is None:
-        return []
-    about = f"Bag of words is TF-IDF with a linear model, trained on {score.bag_of_words_examples:,} examples."
-    if score.threshold is not None or (ours is not None and ours > theirs):  # the baseline has no threshold
-        return [about]
-    verdict = "The fine-tuned model does not beat it. Try more rows, more --epochs or another --model."
-    return [about, literal(verdict, "yellow")]
+        notes += [f"The wrong rows, the most confident first: {score.mistakes}"]
+    return notes + [f"Predictions: {path}" for path in score.submission]
 
 
 def class_report(score: Score) -> list[RenderableType]:
-    return [*_classes_report(score), *_threshold_report(score), *_confidence_report(score)]
-
-
-def _classes_report(score: Score) -> list[RenderableType]:
+    """Return the scores of the classes, or of the weakest if they are many, and the pairs that are most confused."""
     if not score.classes:
         return []
-    shown, names = score.classes[:_MOST_CLASSES_SHOWN], ("precision", "recall", "f1")
+    shown, title, names = score.classes, "Class", ("precision", "recall", "f1")
+    if len(shown) > _MAX_CLASSES_SHOWN:
+        weakest = sorted((one for one in shown if one.examples), key=lambda one: (one.f1 or 0, -one.examples))
+        shown, title = weakest[:_MAX_CLASSES_SHOWN], f"Weakest of {len(shown):,} classes (--json has all)"
     rows = [
         [one.label, *(format_metric(name, getattr(one, name)) for name in names), f"{one.examples:,}"] for one in shown
     ]
-    items: list[RenderableType] = ["", table([f"Class ({score.split})", "Precision", "Recall", "F1", "Examples"], rows)]
-    if not score.confusion or len(score.classes) > _WIDEST_MATRIX:
-        if score.confusion or len(score.classes) > len(shown):
-            items += ["--json has every class, and any confusion matrix."]
-        return items
-    rows = [
-        [one.label, *(f"{count:,}" for count in counts)] for one, counts in zip(shown, score.confusion, strict=True)
+    items: list[RenderableType] = ["", table([title, "Precision", "Recall", "F1", "Examples"], rows)]
+    pairs = [
+        (count, true.label, predicted.label)
+        for true, counts in zip(score.classes, score.confusion, strict=False)
+        for predicted, count in zip(score.classes, counts, strict=True)
+        if count and true is not predicted
     ]
-    return [*items, "", table(["Confusion: true \\ predicted", *(one.label for one in shown)], rows)]
+    pairs.sort(key=lambda pair: -pair[0])
+    rows = [[true, predicted, f"{count:,}"] for count, true, predicted in pairs[:_MAX_PAIRS_SHOWN]]
+    return [*items, "", table(["Most confused: label", "Predicted as", "Rows"], rows, left=2)] if rows else items
+
+
+def probability_report(score: Score) -> list[RenderableType]:
+    return [*_threshold_report(score), *_confidence_report(score)]
 
 
 def _threshold_report(score: Score) -> list[RenderableType]:
-    """A row for each threshold. Two classes stand side by side, the one that the threshold is for first."""
+    """Return a row for each threshold. Two classes stand side by side, first the one that the threshold is for."""
     if not score.thresholds:
         return []
     labels = list(dict.fromkeys(one.label for one in score.thresholds))
-    header = [f"--threshold ({score.split})"]
+    header = ["--threshold"]
     for label in labels:
         header += [f"Predicted {label}" if label else "Predicted", "Precision", "Recall"]
     rows: dict[float, list[str]] = {}
@@ -132,6 +157,6 @@ def _confidence_report(score: Score) -> list[RenderableType]:
     for one in score.confidence_bins:
         percentages = [f"{100 * share:.1f}" for share in (one.confidence, one.accuracy)]
         rows.append([f"{one.low:g} to {one.high:g}", f"{one.examples:,}", *percentages])
-    header = [f"Confidence ({score.split})", "Examples", "Mean confidence", "Right"]
+    header = ["Confidence", "Examples", "Mean confidence", "Right"]
     gap = f"On average, confidence is {100 * score.calibration_error:.1f} points from how often the model is right."
     return ["", table(header, rows), gap]

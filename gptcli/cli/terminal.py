@@ -1,4 +1,4 @@
-"""What reaches the terminal: progress and errors on standard error, results on standard output."""
+"""Terminal output: progress and errors go to standard error, and results to standard output."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Output(NamedTuple):
-    """What a command returns: its result for --json, the same for a reader, and why it must exit with 1."""
+    """What a command returns: its result for --json, a report to read, and any failure that makes it exit with 1."""
 
     result: Any
     report: list[Any]
@@ -38,6 +38,16 @@ class Output(NamedTuple):
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a flag that takes one value and is given twice. The parser would keep only the last value."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag in given:
+            takes_one_value = not flag.multiple and not getattr(flag, "is_flag", False)
+            if takes_one_value and given.count(flag) > 1 and not ctx.resilient_parsing:
+                with job(ctx):
+                    raise UsageError(f"{flag.opts[0]} takes one value, but was given more than once.")
+        return super().parse_args(ctx, args)
+
     def get_params(self, ctx: Any) -> list[Any]:
         parameters = super().get_params(ctx)
         for parameter in parameters:
@@ -55,12 +65,12 @@ def is_main_process() -> bool:
 
 
 def literal(text: object, style: str = "") -> Text:
-    """Users' text as text: no markup, and no escape sequences that a terminal would obey."""
+    """Wrap a user's text so that neither Rich's markup nor a terminal's escape sequences are interpreted."""
     return Text(_CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(text)), style=style)
 
 
 def table(header: list[str], rows: list[list[str]], left: int = 1) -> Table:
-    """The first `left` columns are words, and the rest are numbers."""
+    """Build a table whose first `left` columns are aligned left, and the others right."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for number, name in enumerate(header):
         result.add_column(literal(name), justify="left" if number < left else "right", overflow="fold")
@@ -90,10 +100,13 @@ def next_step(*words: object) -> Text:
 def job(context: typer.Context, debug: bool = False) -> Iterator[None]:
     """Show a job's messages and progress, and turn its failure into a short message and an exit status."""
     debug = debug or bool(context.obj)
-    logger, handler = logging.getLogger("gptcli"), _Handler()
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logger.addHandler(handler)
+    handler = _Handler()
+    # The Hub client's HTTP module says when it waits before a retry, which can take minutes under a rate limit.
+    levels = {logging.getLogger("gptcli"): "INFO", logging.getLogger("huggingface_hub.utils._http"): "WARNING"}
+    for logger, level in levels.items():
+        logger.setLevel(level)
+        logger.propagate = False
+        logger.addHandler(handler)
     display = _live_bar if _errors.is_terminal and not _errors.is_dumb_terminal else _log_lines
     try:
         with warnings.catch_warnings(), stopping_at_once(), progress.shown_by(display if is_main_process() else None):
@@ -109,8 +122,9 @@ def job(context: typer.Context, debug: bool = False) -> Iterator[None]:
         _errors.print(Text.assemble(("Error: " if status < 128 else "", "bold red"), literal(message)), soft_wrap=True)
         raise typer.Exit(status) from None
     finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+        for logger in levels:
+            logger.removeHandler(handler)
+            logger.propagate = True
 
 
 def _explain(error: BaseException) -> tuple[str, int]:
@@ -122,13 +136,13 @@ def _explain(error: BaseException) -> tuple[str, int]:
         return f"{error.strerror}{f': {error.filename}' if error.filename else ''}.", 1
     memory = sys.modules.get("gptcli.system.memory")  # not imported here, as it would bring in torch
     if memory and memory.is_out_of_memory(error):
-        return "Out of memory. Close other programs, take a smaller model, or on a GPU add --device cpu.", 1
+        return "Out of memory. Close other programs, use a smaller model, or on a GPU add --device cpu.", 1
     return f"{type(error).__name__}: {error}\nAdd --debug to see where it happened.", 1
 
 
 def _quiet_libraries() -> None:
     warnings.simplefilter("ignore")
-    for library in ("TRANSFORMERS", "DATASETS", "HF_HUB", "EVALUATE"):
+    for library in ("TRANSFORMERS", "DATASETS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     if not _errors.is_terminal:  # in a terminal, a download's progress is worth seeing
@@ -192,7 +206,7 @@ def _log_lines(title: str, total: float | None, first: float) -> Iterator[progre
 
 
 class UnbreakableStream:
-    """Standard output or error that outlives its reader. Losing the display must never lose work."""
+    """A wrapper of standard output or error that ignores a closed pipe or terminal, so that a run carries on."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

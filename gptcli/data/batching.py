@@ -1,10 +1,9 @@
-"""What the training loop asks of its data, and how an update is shared out and cut up."""
+"""The training loop's interface to its data, and the division of a step into micro-batches."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, Protocol, Self, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,8 +14,8 @@ Batch = TextBatch | TaskBatch
 
 
 @dataclass(frozen=True)
-class Cutter:
-    """Takes one process's part of the work, and cuts it into micro-batches of at most so many tokens."""
+class MicroBatcher:
+    """Takes one process's part of the work, and cuts it into micro-batches of at most `micro_batch_tokens`."""
 
     micro_batch_tokens: int
     rank: int = 0
@@ -38,7 +37,7 @@ class Cutter:
 
 
 class BatchSource(Protocol):
-    """An update's examples follow from its number and the seed alone, so a run resumes anywhere, on any hardware."""
+    """A source of batches. A step's examples depend only on its number and the seed, so a run can resume."""
 
     loss_names: ClassVar[tuple[str, ...]]  # what a model returns for these batches; the first is trained on
 
@@ -47,36 +46,7 @@ class BatchSource(Protocol):
 
     def examples_in(self, step: int) -> int: ...
 
-    def micro_batches(self, step: int, cutter: Cutter) -> Sequence[Batch]: ...
-
-
-class Loader:
-    """Hands out an update's micro-batches, while a thread prepares those of the next."""
-
-    def __init__(self, source: BatchSource, cutter: Cutter) -> None:
-        self._thread = ThreadPoolExecutor(max_workers=1)
-        self.source, self.cutter = source, cutter
-        self.tokens_in_use: int | None = None  # of the micro-batch that is being worked on
-        self._upcoming: dict[tuple[int, Cutter], Future[Sequence[Batch]]] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._thread.shutdown()
-
-    def micro_batches(self, step: int, until: Callable[[], bool]) -> Iterator[Batch]:
-        ready = self._upcoming.get((step, self.cutter))
-        batches = ready.result() if ready else self.source.micro_batches(step, self.cutter)
-        self._upcoming = {
-            (step + 1, self.cutter): self._thread.submit(self.source.micro_batches, step + 1, self.cutter)
-        }
-        for batch in batches:
-            if until():
-                break
-            self.tokens_in_use = len(batch.flat.tokens)
-            yield batch
-        self.tokens_in_use = None
+    def micro_batches(self, step: int, micro_batcher: MicroBatcher) -> Sequence[Batch]: ...
 
 
 @lru_cache(maxsize=2)

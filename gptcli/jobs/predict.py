@@ -1,39 +1,44 @@
 """Add a model's predictions to the rows of a file, a few at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gptcli.data.own.new_files import match_columns
+from pydantic import Field
+
+from gptcli.classifier.thresholds import ABSTAIN, apply_threshold, check_threshold
+from gptcli.classifier.zero_shot import Labels, zero_shot_predictor, zero_shot_task
 from gptcli.data.tasks.answers import spell_answer
-from gptcli.data.tasks.examples import Example, FileFlags, Layout
-from gptcli.data.tasks.labels import label_key
-from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.examples import Example, FileFlags, Schema
 from gptcli.data.tasks.rows import read_examples, spell_label
+from gptcli.data.user.new_files import match_columns
+from gptcli.data.user.predict_input import open_rows
 from gptcli.errors import UsageError
-from gptcli.jobs.arguments import validate_keywords
-from gptcli.jobs.finetune_prompt import default_prompt, label_in_words, prompt_pieces, useful_layers, vectors_of
-from gptcli.jobs.outputs import check_may_write, holds_predictions
-from gptcli.jobs.rows_to_predict import open_rows
-from gptcli.model.head_start import likeness_to_names
-from gptcli.model.weights.transfer import start_task_model, with_first_layers
-from gptcli.records import as_list
+from gptcli.records import validate_keywords
 from gptcli.results import PredictResult
-from gptcli.runs.models import StoredModel, find_model
-from gptcli.scoring.confidence import NO_ANSWER, apply_threshold, check_threshold, threshold_in_words
-from gptcli.scoring.predictions import Answer, Predictor
+from gptcli.runs.models import find_model
+from gptcli.scoring.outputs import free_name
+from gptcli.scoring.predictions import Prediction, Predictor
 from gptcli.system import progress
 from gptcli.system.hardware import Hardware
+from gptcli.system.outputs import check_output
 from gptcli.tables import Row, Rows, Table, write_table
-from gptcli.tables.writer import in_batches
+from gptcli.tables.writer import TABLE_SUFFIXES, in_batches
 
 log = logging.getLogger(__name__)
 
-Labels = str | Sequence[str]  # a str has commas between the names
-_MOST_TOKENS_WITH_LABELS = 512
+
+class PredictOptions(FileFlags):
+    file: Any = None  # a table's path, as a str too
+    text: Any = None  # one text or a list; for a model that reads pairs, every two are a row
+    probabilities: bool = False
+    threshold: float | None = None
+    batch_size: int = Field(512, ge=1)  # at most this many rows, or about a million characters, are in memory at once
+    overwrite: bool = False
 
 
 class LoadedModel:
@@ -42,11 +47,12 @@ class LoadedModel:
     def __init__(
         self, model: str | Path, device: str = "auto", precision: str = "auto", labels: Labels | None = None
     ) -> None:
-        task = None if labels is None else _task_of_labels(labels)
+        task = None if labels is None else zero_shot_task(labels)
         self._hardware, self._stored = Hardware(device, precision), find_model(model)
         if self._hardware.processes > 1:
             raise UsageError("predict runs in one process. Start it without a launcher.")
         log.info(self._stored.describe())
+        self._stored.refuse_unknown_classifier()
         self._is_fine_tuned = bool(self._stored.run and self._stored.run.task)
         if task and self._is_fine_tuned:
             raise UsageError(f"{model} is fine-tuned, and has its own labels. --labels takes a plain language model.")
@@ -60,66 +66,59 @@ class LoadedModel:
     def _predictor(self) -> Predictor:
         if self._is_fine_tuned:
             return self._stored.predictor(self._hardware)
-        return _predictor_of_labels(self._stored, self._task.labels, self._hardware)
+        return zero_shot_predictor(self._stored, self._task.labels, self._hardware)
 
-    def predict(
-        self,
-        file: Rows | None = None,
-        out: str | Path | None = None,
-        *,
-        text: str | Sequence[str] | None = None,
-        probabilities: bool = False,
-        threshold: float | None = None,
-        batch_size: int = 512,
-        overwrite: bool = False,
-        **how_to_read: Any,
-    ) -> PredictResult:
-        """As `predict`."""
-        flags = validate_keywords(FileFlags, how_to_read, self.predict)
-        if batch_size < 1:
-            raise UsageError("--batch-size must be at least 1.")
-        if probabilities and self._task.regression:
+    def predict(self, rows: Rows | None = None, out: str | Path | None = None, **options: Any) -> PredictResult:
+        """Write `rows` to `out` with `prediction` and `confidence` added, or without `out`, return those.
+
+        As `rows`, a str is always one text. A file is a Path there, or is given as `file`: see `PredictOptions`.
+        """
+        asked = validate_keywords(PredictOptions, options, self.predict)
+        if sum(given is not None for given in (rows, asked.file, asked.text)) != 1:
+            raise UsageError("Give one of these: a file, - for standard input, or --text.")
+        if isinstance(rows, str) and out is not None:
+            raise UsageError("A str is a text, never a file. Give a file as a Path or as file=, and a text as text=.")
+        file, text = (
+            (asked.file, asked.text) if rows is None else (None, rows) if isinstance(rows, str) else (rows, None)
+        )
+        if asked.probabilities and self._task.regression:
             raise UsageError("A model that predicts a number has no --probabilities.")
-        check_threshold(self._task, threshold)
-        if threshold is not None:
-            log.info(threshold_in_words(self._task, threshold))
-        with open_rows(self._task, file, text, flags) as (original, flags):
+        check_threshold(self._task, asked.threshold)
+        with open_rows(self._task, file, text, asked.file_flags) as (table, flags):
             if out is not None:
-                inputs = [original.path, *self._stored.folder.glob("scores-*.jsonl")]
-                check_may_write(Path(out), "--out", inputs, overwrite, holds_predictions)
-            return self._predict_table(original, flags, out, probabilities, threshold, batch_size)
+                inputs = [table.path, *self._stored.input_files()]
+                check_output(Path(out), "--out", TABLE_SUFFIXES, inputs, asked.overwrite)
+            return self._predict_table(table, flags, out, asked)
 
     def _predict_table(
-        self,
-        original: Table,
-        flags: FileFlags,
-        out: str | Path | None,
-        probabilities: bool,
-        threshold: float | None,
-        batch_size: int,
+        self, original: Table, flags: FileFlags, out: str | Path | None, asked: PredictOptions
     ) -> PredictResult:
-        table, layout = match_columns(self._task, original, flags)
-        total, classes = _survey(table, layout)  # so that a bad last row is found before the work
-        added = ["prediction"] if layout.regression else ["prediction", "confidence"]
-        if probabilities:
+        table, schema = match_columns(self._task, original, flags)
+        total, classes = _survey(table, schema)  # so that a bad last row is found before the work
+        added = ["prediction"] if schema.regression else ["prediction", "confidence"]
+        scope = self._stored.config.out_of_scope_threshold
+        if scope is not None:
+            added.append("out_of_scope")
+        if asked.probabilities:
             added += [f"probability_{name}" for name in classes]
 
         kept: list[dict[str, object]] = []
-        done = truncated = unanswered = 0
-        rows = read_examples(table, layout, labelled=False)
+        done = truncated = unanswered = out_of_scope = 0
+        rows = read_examples(table, schema, labelled=False)
         with _output(out, original.columns, added, kept) as write, progress.track("Predicting", total) as advance:
-            for batch in in_batches(rows, lambda pair: pair[0].cells.values(), batch_size):
+            for batch in in_batches(rows, lambda pair: pair[0].cells.values(), asked.batch_size):
                 found = self._predictor([example for _, example in batch])
-                found = apply_threshold(self._task, found, threshold)
+                found = apply_threshold(self._task, found, asked.threshold, scope)
                 for (row, example), answer in zip(batch, found.answers, strict=True):
-                    write(row, _cells(layout, example, answer, len(added)))
+                    write(row, _cells(schema, example, answer, scope, len(added)))
+                    out_of_scope += answer.is_out_of_scope(scope)
                 done += len(batch)
                 truncated += found.truncated
-                if threshold is not None:
-                    unanswered += found.values.count(NO_ANSWER)
+                unanswered += 0 if schema.regression else found.values.count(ABSTAIN)
                 advance(done, f"{done:,} rows")
         table.log_notes()
         counts = {"rows": total, "truncated": truncated, "unanswered": unanswered, "skipped_rows": len(table.skipped)}
+        counts["out_of_scope"] = out_of_scope
         return PredictResult.model_validate(counts | {"out": out and str(out), "predictions": kept})
 
 
@@ -134,80 +133,37 @@ def load(
 
 def predict(
     model: str | Path,
-    file: Rows | None = None,
+    rows: Rows | None = None,
     out: str | Path | None = None,
     *,
-    text: str | Sequence[str] | None = None,
     labels: Labels | None = None,
-    batch_size: int = 512,
-    text_columns: Sequence[str] = (),
-    choice_columns: Sequence[str] = (),
     device: str = "auto",
     precision: str = "auto",
-    probabilities: bool = False,
-    threshold: float | None = None,
-    overwrite: bool = False,
-    **reading: Any,
+    **options: Any,
 ) -> PredictResult:
-    """Write `file` to `out` with `prediction` and `confidence` added, or without `out`, return those.
-
-    With `labels`, a plain language model sorts the texts into those classes by the meaning of their names.
-    A `file` that is a str is one text, unless that file exists. If it does not, but the str looks like a file's name
-    (it ends in an extension, or has a slash and no space), it is refused. `text` and a list are never a file's name.
-    At most `batch_size` rows of a file, or about a million characters, are in memory at once.
-    """
-    reading |= {"text_columns": text_columns, "choice_columns": choice_columns}
-    validate_keywords(FileFlags, reading, predict)  # before the model, which may have to be downloaded
-    return LoadedModel(model, device, precision, labels).predict(
-        file,
-        out,
-        text=text,
-        probabilities=probabilities,
-        threshold=threshold,
-        batch_size=batch_size,
-        overwrite=overwrite,
-        **reading,
-    )
+    """Load a model and call its `predict`. With `labels`, a plain language model classifies by the classes' names."""
+    validate_keywords(PredictOptions, options, predict)  # before the model, which may have to be downloaded
+    loaded = LoadedModel(model, device, precision, labels)
+    loaded._stored = replace(loaded._stored, mapped=bool(options.get("text")))  # a few texts are done in a moment
+    return loaded.predict(rows, out, **options)
 
 
-def _task_of_labels(labels: Labels) -> Task:
-    names = [name.strip() for name in (labels.split(",") if isinstance(labels, str) else as_list(labels))]
-    if len(names) < 2 or not all(names) or len(set(map(label_key, names))) < len(names):
-        raise UsageError("--labels takes two or more different names, joined by commas: billing,delivery,login.")
-    layout = Layout(format="classification", text_columns=["text"], label_column="label", labels=names)
-    return Task(name="labels", format="classification", labels=names, layout=layout)
-
-
-def _predictor_of_labels(stored: StoredModel, labels: list[str], hardware: Hardware) -> Predictor:
-    """Each name is read as a text would be, and a text gets the name that it is most like. No row affects another."""
-    max_length = min(stored.config.n_positions, _MOST_TOKENS_WITH_LABELS)
-    pieces = prompt_pieces(default_prompt("classification", stored.config, max_length), "classification")
-    tokenizer = stored.tokenizer.with_prompt(*pieces)
-    layers = with_first_layers(stored.config, useful_layers("classification", stored.config))
-    config = stored.config_with(task_format="classification", id2label=dict(enumerate(labels)), **layers)
-    model = start_task_model(config, stored.weights(), range(tokenizer.size, tokenizer.size), None, stored.name)
-    predictor = Predictor(hardware.place(model), tokenizer, max_length, hardware)
-
-    names = vectors_of(list(map(label_in_words, labels)), predictor).to(hardware.device)
-    model.head = lambda vectors, is_present: likeness_to_names(vectors[:, 0], names)  # type: ignore[method-assign]
-    return predictor
-
-
-def _survey(table: Table, layout: Layout) -> tuple[int, list[str]]:
+def _survey(table: Table, schema: Schema) -> tuple[int, list[str]]:
     """Return the number of rows, and the names of the classes, or of the most answers that a row has."""
     total = most = 0
-    for _, example in read_examples(table, layout, labelled=False):
+    for _, example in read_examples(table, schema, labelled=False):
         total, most = total + 1, max(most, len(example.choices))
     positions = [str(number + 1) for number in range(most)]
-    return total, layout.labels or [spell_answer(number, positions, layout.answer_style) for number in range(most)]
+    return total, schema.labels or [spell_answer(number, positions, schema.answer_style) for number in range(most)]
 
 
-def _cells(layout: Layout, example: Example, answer: Answer, count: int) -> list[object]:
-    """Return the first `count` of the prediction, its confidence and the probabilities."""
-    is_empty = answer.value == NO_ANSWER and not layout.regression
-    prediction = None if is_empty else spell_label(layout, example, answer.value)
+def _cells(schema: Schema, example: Example, answer: Prediction, scope: float | None, count: int) -> list[object]:
+    """Return the first `count` of the prediction, its confidence, whether it is out of scope, and the probabilities."""
+    is_empty = answer.value == ABSTAIN and not schema.regression
+    prediction = None if is_empty else spell_label(schema, example, answer.value)
     padding = [0.0] * count  # for answers that other rows have, and this one does not
-    cells: list[object] = [prediction, answer.confidence, *answer.probabilities, *padding]
+    flag = [] if scope is None else [answer.is_out_of_scope(scope)]
+    cells: list[object] = [prediction, answer.confidence, *flag, *answer.probabilities, *padding]
     return cells[:count]
 
 
@@ -219,15 +175,5 @@ def _output(
     if out is None:
         yield lambda row, cells: kept.append(dict(zip(added, cells, strict=True)))
         return
-    with write_table(Path(out), [*columns, *(_free_name(name, columns) for name in added)]) as write:
+    with write_table(Path(out), [*columns, *(free_name(name, columns) for name in added)]) as write:
         yield lambda row, cells: write([*(row.cells[name] for name in columns), *cells])
-
-
-def _free_name(name: str, taken: list[str]) -> str:
-    free, number = name, 1
-    while free in taken:
-        number += 1
-        free = f"{name}_{number}"
-    if free != name:
-        log.info(f'The file has a column "{name}" already, so the new one is "{free}".')
-    return free

@@ -16,33 +16,34 @@ import torch
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.data.corpus.sources import Corpus, find_corpus
 from gptcli.data.corpus.token_cache import learn_tokenizer, tokenise
-from gptcli.data.tokenizer import END_OF_TEXT, Tokenizer
+from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import RunError, UsageError
-from gptcli.jobs.held_out import HeldOutText
-from gptcli.jobs.sizing import CHOSEN_KEYS, choose_size
 from gptcli.model import GptcliConfig, GptcliForCausalLM
+from gptcli.model.lstm import default_lstm_units
 from gptcli.model.weights.decoder_config import nanochat_config
 from gptcli.records import Preset, as_list, find_recipe, read_recipe
 from gptcli.results import PretrainResult
 from gptcli.runs.configs import count_parameters
-from gptcli.runs.models import StoredModel, find_start, find_tokenizer, tokenizer_for_run
+from gptcli.runs.models import StoredModel, find_tokenizer
 from gptcli.runs.record import Identity, RunInputs, RunRecord, read_run
 from gptcli.runs.saving import generation_config, special_token_ids
+from gptcli.runs.start import find_start, tokenizer_for_run
 from gptcli.scoring.likelihood import mean_loss, perplexity
 from gptcli.settings import ARCHITECTURE, PAPER_FINETUNE_LR, PRETRAIN_OUT, PretrainSettings, resolve
 from gptcli.system.files import write_text
 from gptcli.system.hardware import Hardware
 from gptcli.system.memory import BYTES_TO_TRAIN, require_memory
-from gptcli.system.windows import command_line
 from gptcli.training.cost import pretraining_tokens_per_second
+from gptcli.training.held_out import HeldOutText
 from gptcli.training.run import Plan, Run, open_run
 from gptcli.training.schedule import peak_rate
+from gptcli.training.sizing import CHOSEN_KEYS, choose_size
 
 log = logging.getLogger(__name__)
 
 _CONFIG_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "norm": "norm", "backbone": "backbone"}
 _CONFIG_KEYS |= ARCHITECTURE
-_NEAR_UNIGRAM = 0.25  # nats
+UNIGRAM_MARGIN = 0.25  # in nats; a loss this close to the unigram loss means that the model has learnt little
 _VALIDATIONS, _VALIDATIONS_BEFORE_WARNING = 10, 4
 
 
@@ -51,7 +52,7 @@ class PretrainPlan(Plan):
     settings: PretrainSettings
     sources: list[str]
     corpus: Corpus
-    tokenizer: Tokenizer | None  # None: learn one
+    tokenizer: Tokenizer | None  # None means that one is trained on the corpus
     title = "Pretraining"
 
     @property
@@ -74,7 +75,7 @@ def pretrain(
     overwrite: bool = False,
     **settings: Any,
 ) -> PretrainResult:
-    """Train, resume or report the run in `out`. No corpus means the built-in text. `settings` override the preset."""
+    """Pretrain a language model, or resume the run in `out`. `settings` override those of the preset."""
     out, start = Path(out), None
     plan_from = partial(plan_pretraining, as_list(corpus), preset, tokenizer, overrides=settings)
     if model is not None:  # continued pretraining
@@ -82,31 +83,38 @@ def pretrain(
         start = find_start(model, out, overwrite, device, lambda one: plan_from(one).identity)
     plan = plan_from(start)
     if plan.settings.fit_to_minutes:
-        plan = _sized(plan, read_run(out), overwrite, settings)
+        plan = _fit_to_minutes(plan, read_run(out), overwrite, settings)
     return run_pretraining(plan, out, overwrite)
 
 
 def run_pretraining(plan: PretrainPlan, out: Path, overwrite: bool = False) -> PretrainResult:
+    """Carry out a planned pretraining in `out`. If that run is already finished, return its stored result."""
     settings = plan.settings
     folder = out.resolve()
     is_inside_corpus = any(Path(source) in (folder, *folder.parents) for source in plan.sources)
     if is_inside_corpus and any(folder in Path(file).resolve().parents for file in plan.corpus.files):
-        raise UsageError(f"--out {out} holds part of the corpus, and a run folder is never read as text. Use another.")
+        raise UsageError(f"--out {out} holds part of the corpus. Use another folder for the run.")
     if plan.start:
         log.info(plan.start.describe())
     else:
         config = new_config(settings, plan.tokenizer.size if plan.tokenizer else settings.vocab_size)
-        way_out = "Lower its layers, width, context or vocab_size."
-        require_memory(count_parameters(config), BYTES_TO_TRAIN, plan.hardware.device, "The new model", way_out)
-        log.info(f"Model: new ({config.shape_in_words})")
+        hint = "Lower its layers, width, context or vocab_size."
+        require_memory(count_parameters(config), BYTES_TO_TRAIN, plan.hardware.device, "The new model", hint)
+        log.info(f"Model: new ({config.shape_summary})")
     with open_run(plan, out, overwrite) as run:
+        if replaced := {*map(Path.resolve, run.folder.own_files())} & {Path(f).resolve() for f in plan.corpus.files}:
+            raise UsageError(f"{min(replaced)} is an input file, which this run would overwrite. Use another --out.")
         return run.stored_result(PretrainResult) or _train(plan, run)
 
 
 def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
-    """Data, model, train, score, save."""
+    """Tokenise the corpus, build the model, train it, score it on the held-out text and save it."""
     settings, hardware, start = plan.settings, plan.hardware, plan.start
-    tokenizer = plan.tokenizer or hardware.on_main(lambda: _own_tokenizer(plan, run))
+    if run.folder.record.steps:  # a resumed run must get the same tokens, even if the reader has changed since
+        plan = replace(plan, corpus=replace(plan.corpus, reader_version=run.folder.record.inputs.corpus_reader))
+    else:
+        plan.corpus.refuse_unused_settings()
+    tokenizer = plan.tokenizer or hardware.on_main(lambda: _train_tokenizer(plan, run))
     tokenizer = tokenizer_for_run(tokenizer, run.folder)
     hardware.on_main(lambda: tokenise(plan.corpus, tokenizer).text_bytes)  # one process fills the cache
     tokens = tokenise(plan.corpus, tokenizer)  # and all read it
@@ -114,34 +122,38 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
     opening = tokenizer.text_opening
     batches = TextBatches(ids, settings.context, settings.val_share, settings.batch_size, settings.seed, opening)
     log.info(f"Corpus: {len(ids):,} tokens, of which {sum(map(len, batches.held_out())):,} are held out.")
+    if tokens.joined_lines:
+        log.info(f"Joined {tokens.joined_lines:,} lines of hard-wrapped prose. --set unwrap=false keeps them apart.")
 
-    model = _starting_model(plan, tokenizer)
+    model = _initial_model(plan, tokenizer)
     run.place(model)
     held_out = HeldOutText(model, tokenizer, batches, hardware)
     start_val_loss = mean_loss(held_out.losses())[0] if start else None
 
-    inputs = RunInputs(corpus=plan.sources, **(start.as_input() if start else {"model": None}))
-    # Each turn is one update: see `Trainer.update` in training/loop.py. The body only watches.
+    base_model = start.as_input() if start else {"model": None}
+    inputs = RunInputs(corpus=plan.sources, corpus_reader=plan.corpus.reader_version, **base_model)
+    run.shown_scores.append({"step": 0, "unigram_loss": tokens.unigram_loss})
+    # One optimizer step per iteration (see training/loop.py). The loop body only evaluates and saves snapshots.
     for step in run.train(model, tokenizer, batches, inputs):
         if step.is_time_to_show:
             run.shown_scores += held_out.show(step.number)
         if settings.snapshots and step.number in snapshot_steps(settings.snapshots, run.steps):
             run.recovery.require_finite_weights()
-            model.config.pretraining_tokens = _tokens_in_all(start, run.state.tokens)
+            model.config.pretraining_tokens = _total_tokens(start, run.state.tokens)
             run.write(run.save_model, f"checkpoints/snapshot-{step.number:08d}")
         interval = max(run.steps // _VALIDATIONS, 50)
         if step.number % interval == 0:
             loss = step.scores["val_sample_loss"] = held_out.sample_loss(hardware)
             log.info(f"Step {step.number:,}: loss {loss:.3f} on part of the held-out text.")
             if step.number == _VALIDATIONS_BEFORE_WARNING * interval and step.number < run.steps:
-                _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} updates the")
+                _warn_if_stuck(loss, tokens.unigram_loss, run, f"After {step.number:,} steps the")
 
     losses = held_out.losses()
     val_loss, val_tokens = mean_loss(losses)
     if not math.isfinite(val_loss):
         raise RunError(f"The held-out loss is not finite after step {run.steps}, so nothing was saved. Lower --lr.")
     _warn_if_stuck(val_loss, tokens.unigram_loss, run, "The")
-    rows = held_out.in_bits_and_bytes(losses)
+    rows = held_out.bits_and_bytes(losses)
     result = PretrainResult(
         out=str(run.folder.path),
         steps=run.steps,
@@ -159,7 +171,7 @@ def _train(plan: PretrainPlan, run: Run) -> PretrainResult:
         sample=held_out.continuation(60).strip(),
     )
 
-    model.config.pretraining_tokens = _tokens_in_all(start, run.state.tokens)
+    model.config.pretraining_tokens = _total_tokens(start, run.state.tokens)
     lines = "".join(json.dumps(row) + "\n" for row in rows)
     return run.finish(result, lambda folder: write_text(folder / "scores-held-out.jsonl", lines))
 
@@ -171,8 +183,9 @@ def plan_pretraining(
     start: StoredModel | None,
     overrides: Mapping[str, Any],
 ) -> PretrainPlan:
+    """Resolve the settings and find the corpus and the tokenizer, without doing any slow work."""
     recipe = read_recipe(Preset, find_recipe("preset", preset or "small")).settings
-    inherited = {} if start is None else _settings_of(start, recipe, keep_rate=preset is not None)
+    inherited = {} if start is None else _inherited_settings(start, recipe, keep_lr=preset is not None)
     settings, execution = resolve(PretrainSettings, recipe, inherited, overrides)
     if start:
         _check_can_continue(start, settings)
@@ -184,16 +197,12 @@ def plan_pretraining(
     hardware = Hardware(execution.device, execution.precision)
     how = settings.model_dump(include={"text_column", "unwrap", "end_of_document", "max_tokens"})
     corpus = hardware.on_main(lambda: find_corpus(sources, reading=settings.reading, **how))
-    if not settings.end_of_document and corpus.has_line(END_OF_TEXT):
-        log.warning(
-            f"Some lines hold only {END_OF_TEXT}, and are learnt as text. "
-            f"To end a document at each: {command_line(['--set', f'end_of_document={END_OF_TEXT}'])}"
-        )
     names = [str(Path(source).resolve() if Path(source).exists() else source) for source in sources]
     return PretrainPlan(settings, execution, hardware, start, names, corpus, start.tokenizer if start else taken)
 
 
 def _check_can_continue(start: StoredModel, settings: PretrainSettings) -> None:
+    start.require_language_model()
     name, config = start.name, start.config
     for ours, theirs in (_CONFIG_KEYS | {"vocab_size": "vocab_size"}).items():
         own = getattr(config, theirs)
@@ -203,34 +212,35 @@ def _check_can_continue(start: StoredModel, settings: PretrainSettings) -> None:
         raise UsageError(f"{name} has a context of {config.n_positions}, so context cannot be {settings.context}.")
 
 
-def _sized(plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given: Mapping[str, Any]) -> PretrainPlan:
-    """The same command takes the choice that its run has recorded, however fast the machine is today."""
+def _fit_to_minutes(
+    plan: PretrainPlan, earlier: RunRecord | None, overwrite: bool, given: Mapping[str, Any]
+) -> PretrainPlan:
+    """Choose the model's size for `--preset auto`. A resumed run keeps the size that it recorded."""
     minutes = plan.settings.minutes
     if plan.start or not minutes:
         raise UsageError("--preset auto sizes a new model to --minutes. Leave out --model, --steps and --epochs.")
+
+    def tokens_per_second(settings: PretrainSettings) -> float:
+        config = new_config(settings, settings.vocab_size)
+        return pretraining_tokens_per_second(config, settings, plan.hardware, min(minutes / 5, 3))
 
     is_same = earlier and earlier.settings.get("fit_to_minutes") and earlier.settings["minutes"] == minutes
     is_replaced = overwrite and earlier and (earlier.result or earlier.fingerprints != plan.identity.fingerprints)
     if earlier and is_same and not is_replaced:
         chosen = {key: earlier.settings[key] for key in CHOSEN_KEYS}
     else:
-        chosen = choose_size(plan.settings, plan.corpus.size_bytes, partial(_tokens_per_second, plan.hardware))
+        chosen = choose_size(plan.settings, plan.corpus.size_bytes, tokens_per_second)
     settings, _ = resolve(PretrainSettings, plan.settings.model_dump(), chosen, given)
-    in_words = ", ".join(f"{key}={getattr(settings, key)}" for key in CHOSEN_KEYS)
-    log.info(f"Chosen for {minutes:g} minutes on this machine: {in_words}.")
+    summary = ", ".join(f"{key}={getattr(settings, key)}" for key in CHOSEN_KEYS)
+    log.info(f"Chosen for {minutes:g} minutes on this machine: {summary}.")
     return replace(plan, settings=settings)
 
 
-def _tokens_per_second(hardware: Hardware, settings: PretrainSettings) -> float:
-    patience = min((settings.minutes or 0) / 5, 3)
-    return pretraining_tokens_per_second(new_config(settings, settings.vocab_size), settings, hardware, patience)
-
-
 def new_config(settings: PretrainSettings, vocab_size: int) -> GptcliConfig:
+    """Return the config of a new model with these settings."""
     shape = {theirs: getattr(settings, ours) for ours, theirs in _CONFIG_KEYS.items()}
     if settings.backbone == "lstm":
-        in_proportion = 16 * max(round(2048 * settings.width / 768 / 16), 1)
-        shape |= {"n_layer": 1, "lstm_units": settings.lstm_units or in_proportion, "use_cache": False}
+        shape |= {"n_layer": 1, "lstm_units": settings.lstm_units or default_lstm_units(settings), "use_cache": False}
     if settings.backbone == "stock":
         stock = nanochat_config(settings.layers, settings.width, settings.heads, settings.context)
         shape |= {"norm": "pre", "stock": stock}
@@ -243,17 +253,18 @@ def snapshot_steps(count: int, steps: int) -> list[int]:
     return sorted({max(round(step), 1) for step in np.geomspace(steps, max(steps / 100, 1), count)})
 
 
-def _settings_of(start: StoredModel, recipe: Mapping[str, Any], keep_rate: bool) -> dict[str, Any]:
+def _inherited_settings(start: StoredModel, recipe: Mapping[str, Any], keep_lr: bool) -> dict[str, Any]:
+    """Return the settings that continued pretraining takes from its base model."""
     config = start.config
     inherited = {ours: getattr(config, theirs) for ours, theirs in _CONFIG_KEYS.items()}
     inherited |= {"ffn_width": None, "vocab_size": config.vocab_size, "finetune_lr": config.finetune_lr}
     inherited["context"] = min(resolve(PretrainSettings, recipe, {"steps": 1})[0].context, config.n_positions)
-    # The default preset's rate is tuned for a small new model, and would wreck a large trained one.
-    return inherited if keep_rate else inherited | {"lr": config.finetune_lr or PAPER_FINETUNE_LR}
+    # The default preset's learning rate is tuned for a small new model, and would wreck a large trained one.
+    return inherited if keep_lr else inherited | {"lr": config.finetune_lr or PAPER_FINETUNE_LR}
 
 
-def _own_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
-    """An unfinished run goes on with the tokenizer in its folder, whatever has become of the cache."""
+def _train_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
+    """Train a tokenizer on the corpus. A resumed run loads the one in its folder, in case the cache is gone."""
     recorded, folder = run.folder.record.tokenizer_fingerprint, run.folder.path
     with suppress(UsageError):
         if recorded and (tokenizer := Tokenizer.load(folder, str(folder))).fingerprint == recorded:
@@ -266,7 +277,7 @@ def _own_tokenizer(plan: PretrainPlan, run: Run) -> Tokenizer:
     return tokenizer
 
 
-def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausalLM:
+def _initial_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausalLM:
     settings = plan.settings
     torch.manual_seed(settings.seed)
     if plan.start:
@@ -275,20 +286,20 @@ def _starting_model(plan: PretrainPlan, tokenizer: Tokenizer) -> GptcliForCausal
         model = GptcliForCausalLM(new_config(settings, tokenizer.size))
         model.transformer.start_for_pretraining()
     model.config.update(special_token_ids(tokenizer, for_task=False) | {"finetune_lr": settings.finetune_lr})
-    model.config.pretraining_tokens = _tokens_in_all(plan.start, 0)
+    model.config.pretraining_tokens = _total_tokens(plan.start, 0)
     model.generation_config = generation_config(model.config, plan.start.folder if plan.start else None)
     return model
 
 
-def _tokens_in_all(start: StoredModel | None, tokens: int) -> int | None:
+def _total_tokens(start: StoredModel | None, tokens: int) -> int | None:
     before = start.config.pretraining_tokens if start else 0
     return None if before is None else before + tokens
 
 
 def _warn_if_stuck(loss: float, unigram_loss: float, run: Run, opening: str) -> None:
-    if loss > unigram_loss - _NEAR_UNIGRAM:
+    if loss > unigram_loss - UNIGRAM_MARGIN:
         rate = peak_rate(run.plan.settings, run.steps)
         log.warning(
             f"{opening} held-out loss is {loss:.2f}, and token frequencies alone give {unigram_loss:.2f} (the unigram "
-            f"loss). The run is too short, or it is stuck: then give an --lr below {rate:.3g}, or a longer warmup."
+            f"loss). Train for longer. If the loss has stalled, try an --lr below {rate:.3g}, or a longer warm-up."
         )

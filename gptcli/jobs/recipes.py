@@ -1,9 +1,7 @@
-"""Look at recipes."""
+"""List and find recipes, and format a task's example."""
 
-from dataclasses import dataclass, field
-from itertools import groupby
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict
 
@@ -12,26 +10,12 @@ from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError, suggest
-from gptcli.records import RECIPE_FOLDERS, Preset, Recipe, RecipeKind, builtin_recipes, match_name, read_recipe
-from gptcli.settings import PAPER_MODEL, FinetuneSettings, PretrainSettings, default_model, resolve
+from gptcli.records import RECIPE_FOLDERS, Recipe, RecipeKind, builtin_recipes, match_name, read_recipe
+from gptcli.settings import FinetuneSettings, default_model, resolve
 
 
 class _AnyRecipe(Recipe):
     model_config = ConfigDict(extra="allow")
-
-
-@dataclass(frozen=True)
-class SequenceView:
-    ids: list[int]
-    pieces: list[tuple[str, bool]]  # text, and whether it is a task token
-
-
-@dataclass(frozen=True)
-class RecipeView:
-    text: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    model: str | None = None
-    sequences: list[SequenceView] = field(default_factory=list)
 
 
 def list_recipes() -> dict[str, dict[str, str]]:
@@ -42,6 +26,7 @@ def list_recipes() -> dict[str, dict[str, str]]:
 
 
 def locate_recipe(name: str) -> tuple[RecipeKind, Path]:
+    """Return the kind and the file of a built-in recipe, or of a recipe file."""
     if Path(name).is_file():
         keys = read_recipe(_AnyRecipe, Path(name)).model_fields_set
         if "format" in keys:
@@ -54,32 +39,19 @@ def locate_recipe(name: str) -> tuple[RecipeKind, Path]:
     raise UsageError(f'There is no recipe "{name}". {suggest(name, names)}')
 
 
-def view_recipe(name: str, model: str | None) -> RecipeView:
-    kind, path = locate_recipe(name)
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if kind == "study":
-        return RecipeView(text)
-    if kind == "preset":
-        return RecipeView(text, resolve(PretrainSettings, read_recipe(Preset, path).settings)[0].model_dump())
-    task = read_recipe(Task, path)
-    if model is None and default_model() == PAPER_MODEL:  # too large to download for a look
-        tokenizer, (settings, _) = Tokenizer.learn([], 257), resolve(FinetuneSettings, task.settings)
-    else:
-        from gptcli.jobs.finetune_plan import finetuning_settings  # only now, as these import torch
-        from gptcli.runs.models import find_model
+def example_inputs(path: Path, model: str | None) -> tuple[str | None, Tokenizer, list[list[int]]]:
+    """Return the model's name, its tokenizer, and the token ids of the example in a task's recipe.
 
-        stored = find_model(model or default_model())
-        model, tokenizer, (settings, _) = stored.name, stored.tokenizer, finetuning_settings(task, stored.config, {})
-    sequences = _sequences(task, tokenizer.with_task_tokens(), settings.max_length)
-    return RecipeView(text, settings.model_dump(), model, sequences)
+    If no model is named and the default one's tokenizer cannot be downloaded, the name is None and tokens are bytes.
+    """
+    from gptcli.runs.models import find_tokenizer  # imported late, as it brings in torch
 
-
-def _sequences(task: Task, tokenizer: Tokenizer, max_length: int) -> list[SequenceView]:
+    task, name, tokenizer = read_recipe(Task, path), None, Tokenizer.learn([], 257)
     if task.example is None:
-        return []
+        return name, tokenizer, []
+    with nullcontext() if model else suppress(UsageError):
+        name, tokenizer = model or default_model(), find_tokenizer(model or default_model())
+    tokenizer, (settings, _) = tokenizer.with_task_tokens(), resolve(FinetuneSettings, task.settings)
     example = Example(tuple(task.example.texts), tuple(task.example.choices))
-    views = []
-    for ids in Inputs([example], task.format, tokenizer, max_length).sequences(0):
-        runs = groupby(ids.tolist(), key=lambda token: token in tokenizer.task_ids)
-        views.append(SequenceView(ids.tolist(), [(tokenizer.decode(list(run)), special) for special, run in runs]))
-    return views
+    inputs = Inputs([example], task.format, tokenizer, settings.max_length)
+    return name, tokenizer, [ids.tolist() for ids in inputs.sequences(0)]

@@ -1,19 +1,24 @@
-"""Go on with a run from what its folder has recorded."""
+"""Resume a run with the settings and the inputs that its folder records."""
 
+import logging
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gptcli.classifier.prompt import METHODS
 from gptcli.errors import DifferentRun, UsageError
-from gptcli.jobs.evaluate import find_data
 from gptcli.jobs.finetune import run_finetuning
-from gptcli.jobs.finetune_plan import plan_finetuning
 from gptcli.jobs.pretrain import plan_pretraining, run_pretraining
 from gptcli.results import FinetuneResult, PretrainResult
-from gptcli.runs.models import StoredModel, find_start
+from gptcli.runs.examples import find_data
+from gptcli.runs.models import StoredModel
 from gptcli.runs.record import RunRecord, read_run
+from gptcli.runs.start import find_start
 from gptcli.settings import Execution, PretrainSettings
+from gptcli.training.finetune_plan import make_plan
+
+log = logging.getLogger(__name__)
 
 
 def resume_run(folder: Path, **execution: Any) -> PretrainResult | FinetuneResult:
@@ -25,14 +30,14 @@ def resume_run(folder: Path, **execution: Any) -> PretrainResult | FinetuneResul
     # The run takes its micro-batches and threads again by itself, if the hardware is the same.
     execution = record.execution.model_dump(exclude={"micro_batch_tokens", "threads"}) | execution
     home = Path(record.started_in) if record.started_in and Path(record.started_in).is_dir() else Path.cwd()
-    folder = folder if home == Path.cwd() else folder.resolve()
+    folder = folder if home.samefile(Path.cwd()) else folder.resolve()
     go_on = _pretraining if record.command == "pretrain" else _finetuning
     try:
         with chdir(home):  # where the model's name meant what it did
             return go_on(record, folder, execution)
     except DifferentRun as error:  # whose advice is flags that `resume` does not take
-        way_out = f"Restore it and resume again, or start anew with `gptcli {record.command}`."
-        raise UsageError(f"{error.cause} {way_out}") from error
+        hint = f"Restore it and resume again, or start anew with `gptcli {record.command}`."
+        raise UsageError(f"{error.cause} {hint}") from error
 
 
 def _pretraining(record: RunRecord, folder: Path, execution: dict[str, Any]) -> PretrainResult:
@@ -43,17 +48,16 @@ def _pretraining(record: RunRecord, folder: Path, execution: dict[str, Any]) -> 
 
 
 def _finetuning(record: RunRecord, folder: Path, execution: dict[str, Any]) -> FinetuneResult:
-    assert record.task is not None
-    if record.task.layout and not record.inputs.train:
-        raise UsageError(
-            f"The rows of {folder} came from Python, and not from a file. Call `finetune` with them again."
-        )
+    if record.result:  # a finished run needs neither its data nor its base model
+        log.info(f"The run in {folder} is already finished.")
+        return FinetuneResult.model_validate(record.result | {"out": str(folder)})
     try:
-        data = find_data(record, str(folder), record.task, None)
+        data = find_data(folder, record)
     except UsageError as error:
-        raise UsageError(f"{str(error).partition('. ')[0]}. Restore the data, and resume again.") from error
-    settings = record.finetune_settings().model_dump() | execution
-    return run_finetuning(plan_finetuning(data, _start(record, folder), settings), folder)
+        raise UsageError(f"{str(error).partition('. ')[0].rstrip('.')}. Restore the data, and resume again.") from error
+    settings = record.finetune_settings()
+    plan = make_plan(data, _start(record, folder), METHODS[settings.method], settings.model_dump() | execution)
+    return run_finetuning(plan, folder)
 
 
 def _start(record: RunRecord, folder: Path) -> StoredModel:

@@ -1,4 +1,4 @@
-"""What the heads need of a backbone: embeddings in, hidden states out, and an output layer."""
+"""The base class of backbones: embeddings in, hidden states out, and an output layer."""
 
 from typing import Any, ClassVar, Self
 
@@ -22,17 +22,17 @@ class GptcliPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
 
     def trained_weights(self) -> dict[str, Tensor]:
-        """Return all but the backbone's frozen weights."""
+        """Return the state dict without the backbone's frozen weights."""
         backbone = self.base_model.named_parameters(self.base_model_prefix)
         frozen = {name for name, parameter in backbone if not parameter.requires_grad}
         return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
 
     def own_weights(self) -> dict[str, Tensor]:
-        """Return what a checkpoint must hold: all but the weights that stay in a base model's folder."""
+        """Return the weights for a checkpoint. A LoRA run leaves out those of its base model."""
         return self.trained_weights() if self.config.base_model else self.state_dict()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Weights start from N(0, 0.02), gains from one and biases from zero."""
+        """Initialise weights from N(0, 0.02), gains to one and biases to zero."""
         if isinstance(module, nn.Linear | nn.Embedding):
             init.normal_(module.weight, std=self.config.initializer_range)
         if isinstance(module, nn.LayerNorm):
@@ -46,7 +46,7 @@ class GptcliModel(GptcliPreTrainedModel):
 
     kind: ClassVar[str]
     has_cache = True
-    attends_flat = False  # whether `run_flat` follows a flat batch's own account of which token sees which
+    attends_flat = False  # whether `run_flat` applies a flat batch's attention masks
     _input_embed_layer = "wte"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,7 +70,7 @@ class GptcliModel(GptcliPreTrainedModel):
         return self.run_flat(batch) if self.config.kernels else self.run_padded(batch)
 
     def run_flat(self, batch: FlatBatch) -> Tensor:
-        """A backbone may override this, to spend no work on padding."""
+        """Run a flat batch. A backbone may override this, to spend no work on padding."""
         return self.run_padded(batch)
 
     def run_padded(self, batch: FlatBatch) -> Tensor:
@@ -82,7 +82,7 @@ class GptcliModel(GptcliPreTrainedModel):
 
     @property
     def can_share_prefixes(self) -> bool:
-        """Attention can branch from a shared prefix. A recurrent state cannot, and nor can a padded batch."""
+        """Tell whether a common prefix can run once. That takes attention on flat batches."""
         return self.attends_flat and self.config.kernels
 
     @property
@@ -90,19 +90,19 @@ class GptcliModel(GptcliPreTrainedModel):
         return next(module for module in self.modules() if isinstance(module, nn.ModuleList))
 
     def flops_per_token(self, length: float) -> float:
-        """Return the cost of the blocks' forward pass: their matrices, and the causal half of attention's square."""
+        """Return the FLOPs of the blocks' forward pass: their matrices, and causal attention."""
         weights = sum(parameter.numel() for parameter in self.blocks.parameters() if parameter.ndim > 1)
         return 2.0 * (weights + self.config.n_layer * int(length) * self.config.n_embd)
 
     def bytes_per_token(self, element_bytes: int, checkpointing: bool) -> int:
-        """Return how much the blocks keep for the backward pass."""
+        """Estimate the activation memory that the blocks keep for the backward pass."""
         config = self.config
         activations = (20 * element_bytes + 12) * config.n_embd
         attention_weights = (element_bytes + 1) * config.n_head * min(config.n_positions, 512)
         return (activations + attention_weights) * (2 if checkpointing else config.n_layer + 1)
 
     def start_for_pretraining(self) -> None:
-        """Called on a new model, for a backbone that starts otherwise than the paper's."""
+        """Initialise a new model's weights, if this backbone does that differently from the paper."""
 
     def output_layer(self) -> nn.Linear:
         """Return the layer from hidden states to next-token logits. In the paper, its weight is the embedding table."""
@@ -118,8 +118,8 @@ class GptcliModel(GptcliPreTrainedModel):
         """Tell whether the logits are a product with the output layer's weight, and nothing more."""
         return True
 
-    def verify(self, name: str) -> None:
-        """Called once the weights are loaded, to refuse a model that would give wrong answers."""
+    def verify(self, name: str, check_logits: bool = True) -> None:
+        """Check the model once its weights are loaded, and refuse it if its outputs would be wrong."""
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""What a model is. The defaults are the paper's."""
+"""A model's configuration, which is stored as config.json. The defaults are the paper's."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,12 +7,12 @@ from transformers import PreTrainedConfig
 
 from gptcli.errors import UsageError
 from gptcli.records import Record, validate
-from gptcli.settings import MOST_LAYERS, MOST_TOKENS, MOST_WIDTH, Activation, Backbone, Pooling, Positions
+from gptcli.settings import MAX_LAYERS, MAX_TOKENS, MAX_WIDTH, Activation, Backbone, Pooling, Positions
 
 MODEL_FORMAT_VERSION = 1
-Width = Annotated[int, Field(ge=1, le=MOST_WIDTH)]
-Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
-Rate = Annotated[float, Field(ge=0, le=1)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class ConfigError(UsageError, ValueError):
@@ -20,21 +20,24 @@ class ConfigError(UsageError, ValueError):
 
 
 class GptcliConfig(PreTrainedConfig):
-    """The shape of a model, and the few facts that must travel with its weights.
+    """A model's architecture, and the few other facts that are stored with its weights.
 
     Attributes:
         norm: "post" is the paper's block. "pre" is GPT-2's, which adds a final norm.
         backbone: "transformer", "lstm" for the paper's ablation, or "stock" for any decoder of Transformers.
-        stock: That decoder's own config.
-        lora_rank, base_model, base_commit, base_fingerprint: Of a model that stores only what LoRA trained.
-        dropout: The rate on embeddings, attention weights and residual branches.
-        kernels: False runs flat batches through the plain formulas of attention and L1.
+        stock: The Transformers config of that decoder, if the backbone is "stock".
+        lora_rank, base_model, base_commit, base_fingerprint: Set if the folder stores only LoRA adapters.
+        dropout: The dropout probability for embeddings, attention weights and residual branches.
+        kernels: If False, attention and the language-model loss use their plain formulas, and no fast kernels.
         task_format: The input format that a fine-tuned head expects.
-        prompt: The words before, between and after the texts, where they take the place of the task tokens.
-        target_mean, target_std: A regression head predicts standardised targets; these undo that.
+        prompt: The words before, between and after the texts. They replace the paper's three task tokens.
+        target_mean, target_std: These convert a regression head's standardised output back to the target's units.
         class_weights: How much an example of each class counts in the loss.
         pretraining_tokens: How many tokens the weights were pretrained on, where that is known.
-        finetune_lr: The fine-tuning rate that suits this size, if it is not the paper's.
+        finetune_lr: The learning rate for fine-tuning this model, if it is not the paper's.
+        lacks_top_layers: The base model's top layers were removed, so this one cannot predict text.
+        blends_ngrams: Predictions blend the head's logits with the n-gram model that is stored beside the weights.
+        out_of_scope_threshold: A text whose cosine to every class's centroid is below this belongs to none of them.
     """
 
     model_type = "gptcli"
@@ -50,7 +53,7 @@ class GptcliConfig(PreTrainedConfig):
     vocab_size: Tokens = 40478
     n_positions: Tokens = 512
     n_embd: Width = 768
-    n_layer: Annotated[int, Field(ge=1, le=MOST_LAYERS)] = 12
+    n_layer: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = 12
     n_head: PositiveInt = 12
     n_inner: PositiveInt | None = None
     norm: Literal["post", "pre"] = "post"
@@ -62,8 +65,8 @@ class GptcliConfig(PreTrainedConfig):
     lstm_units: Width = 2048
     layer_norm_epsilon: NonNegativeFloat = 1e-5
     initializer_range: NonNegativeFloat = 0.02
-    dropout: Rate = 0.1
-    head_dropout: Rate = 0.1
+    dropout: Probability = 0.1
+    head_dropout: Probability = 0.1
     kernels: bool = True
     use_cache: bool = True
     bos_token_id: int | None = None
@@ -77,6 +80,9 @@ class GptcliConfig(PreTrainedConfig):
     class_weights: list[NonNegativeFloat] | None = None
     pretraining_tokens: int | None = None
     finetune_lr: PositiveFloat | None = None
+    lacks_top_layers: bool = False
+    blends_ngrams: bool = False
+    out_of_scope_threshold: float | None = None
     lora_rank: PositiveInt | None = None
     base_model: str | None = None
     base_commit: str | None = None
@@ -92,10 +98,10 @@ class GptcliConfig(PreTrainedConfig):
         if self.backbone == "transformer" and self.n_embd % self.n_head:
             raise ConfigError(f"The config n_embd ({self.n_embd}) must be a multiple of n_head ({self.n_head}).")
         if (self.backbone == "stock") != bool(self.stock):
-            raise ConfigError("The config stock goes with the backbone stock, and that needs it.")
+            raise ConfigError('The config stock must be given if, and only if, the backbone is "stock".')
 
     @property
-    def shape_in_words(self) -> str:
+    def shape_summary(self) -> str:
         body = f"LSTM of {self.lstm_units:,} units" if self.backbone == "lstm" else f"{self.n_layer} layers"
         family = f"{self.stock.get('model_type')}, " if self.stock else ""
         return f"{family}{body}, width {self.n_embd}"

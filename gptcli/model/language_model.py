@@ -42,15 +42,15 @@ class GptcliForCausalLM(GptcliPreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(loss=loss, logits=logits, **details)
 
     def forward_flat(self, batch: TextBatch) -> dict[str, Tensor]:
-        """Return this micro-batch's share of the update's L1 or, when scoring, each target's log-probability."""
+        """Return this micro-batch's part of the step's L1 or, when scoring, each target's log-probability."""
         hidden, targets = self.transformer.flat_hidden_states(batch.flat), batch.targets
         if targets.weights is None:  # as they are when scoring
             return {"log_probs": target_log_probs(self.transformer, hidden, targets)}
         if self.config.kernels:  # the same value as the lines below, without making all the logits
             return {"loss": l1_kernel(self.transformer, hidden, targets)}
         logits = self.transformer.logits(targets.select(hidden))
-        share_of_update = targets.weights.sum()
-        return {"loss": language_model_loss(logits, targets.tokens) * share_of_update}
+        fraction_of_step = targets.weights.sum()
+        return {"loss": language_model_loss(logits, targets.tokens) * fraction_of_step}
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.transformer.output_layer()

@@ -12,7 +12,7 @@ NOT_PREDICTED = -100  # in place of a token, as in Transformers
 def language_model_loss(logits: Tensor, next_tokens: Tensor) -> Tensor:
     """L1 = Σ log P(ui | ui-k … ui-1) (Eq. 1), as a mean over tokens. `logits` are (…, V), and `next_tokens` (…).
 
-    A kernel in fast/lm_loss.py stands in for this and for `auxiliary_loss`. If you change either, train with
+    A kernel in fast/lm_loss.py replaces this and `auxiliary_loss`. If you change either, train with
     `--set kernels=false`.
     """
     return F.cross_entropy(logits.flatten(0, -2).float(), next_tokens.flatten(), ignore_index=NOT_PREDICTED)
@@ -21,8 +21,8 @@ def language_model_loss(logits: Tensor, next_tokens: Tensor) -> Tensor:
 def task_loss(logits: Tensor, labels: Tensor, problem_type: str | None = None, weights: Tensor | None = None) -> Tensor:
     """L2 = Σ log P(y | x1 … xm) (Eq. 4), as a mean over examples. `logits` are (B, classes).
 
-    The paper has one class for each example. A number to predict takes the squared error, and a set of labels takes a
-    yes-or-no loss for each label. `weights` make the examples of rare classes count for more.
+    The paper has one class for each example. Regression uses the squared error, and multi-label classification a
+    binary loss for each label. `weights` make the examples of rare classes count for more.
     """
     if problem_type == "regression":
         return F.mse_loss(logits, labels.view_as(logits).to(logits.dtype))

@@ -1,4 +1,4 @@
-"""Any causal decoder of Transformers, as a backbone. Its layers are the stock ones."""
+"""A backbone that wraps any causal decoder of Transformers, and runs that library's own layers."""
 
 import math
 from contextlib import suppress
@@ -33,7 +33,7 @@ class StockDecoder(GptcliModel):
         self.attends_flat = self.has_cache = may_run_flat(stock)
         self._logit_cap, self._logit_scale = getattr(stock, "final_logit_softcapping", None), logit_scale(stock)
 
-        with init_empty_weights():
+        with torch.device("meta"):
             head = AutoModelForCausalLM.from_config(stock_config_of(config)).get_output_embeddings()
         has_bias = head.bias is not None
         is_tied = getattr(stock, "tie_word_embeddings", False) and not has_bias
@@ -47,7 +47,7 @@ class StockDecoder(GptcliModel):
         self.decoder.set_input_embeddings(value)
 
     def run_flat(self, batch: FlatBatch) -> Tensor:
-        """The stock layers take the whole batch as one long row. Only their attention has to know better."""
+        """Run the whole batch as one long row. Only the attention function has to tell its sequences apart."""
         if not self.attends_flat:
             return self.run_padded(batch)
         embeddings = self.get_input_embeddings()(batch.tokens)
@@ -69,7 +69,7 @@ class StockDecoder(GptcliModel):
             output = self.run(embeddings, self.plain_attention, output_hidden_states=True, **given)
         else:
             output = self.run(embeddings, "eager", output_hidden_states=True, output_attentions=True, **given)
-            attentions += output.attentions
+            attentions += [x for x in output.get("attentions", ()) if x.ndim == 4]  # Mamba and RWKV have no weights
         return [*output.hidden_states[:-1], output.last_hidden_state]
 
     def run(self, embeddings: Tensor, attention: str, **given: Any) -> Any:
@@ -95,7 +95,7 @@ class StockDecoder(GptcliModel):
         return not self._logit_cap and self._logit_scale == 1 and (self.lm_head is None or self.lm_head.bias is None)
 
     def as_stock(self, auto_class: Any = AutoModelForCausalLM, **changes: Any) -> Any:
-        """Return the stock model around these very weights."""
+        """Return the Transformers model, built around these weights without copying them."""
         with init_empty_weights():
             model = auto_class.from_config(stock_config_of(self.config, **changes), dtype=torch.float32)
         setattr(model, model.base_model_prefix, self.decoder)
@@ -105,13 +105,15 @@ class StockDecoder(GptcliModel):
         return model.eval()
 
     @torch.no_grad()
-    def verify(self, name: str) -> None:
-        """Compare with the stock `forward` on a short input. If only the flat path differs, do without it."""
+    def verify(self, name: str, check_logits: bool = True) -> None:
+        """Compare with Transformers' `forward` on a short input. If only the flat path differs, turn it off."""
         trunk = (torch.arange(8) * 37 + 11) % self.config.vocab_size
         ids = torch.stack([trunk, torch.cat([trunk[:4], trunk[:4]])])
         try:
-            hidden, expected = self(ids).last_hidden_state, self.as_stock()(ids, use_cache=False).logits
-            is_faithful = _is_close(self.logits(hidden), expected) and _is_close(hidden[0, :4], hidden[1, :4])
+            hidden = self(ids).last_hidden_state
+            is_faithful = _is_close(hidden[0, :4], hidden[1, :4])
+            if check_logits:
+                is_faithful &= _is_close(self.logits(hidden), self.as_stock()(ids, use_cache=False).logits)
         except (RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise UsageError(f"{name} does not run as a plain causal decoder: {error}") from error
         if not is_faithful:
@@ -122,7 +124,7 @@ class StockDecoder(GptcliModel):
         self.has_cache = self.has_cache or self._can_continue_from_cache(ids, hidden)
 
     def _can_continue_from_cache(self, ids: Tensor, hidden: Tensor) -> bool:
-        """A family with a recurrent state needs more than keys and values, and fails in a way of its own."""
+        """Test the key-value cache. A model with a recurrent state needs more, and may raise any error."""
         cache = DynamicCache()
         with suppress(Exception):
             self.hidden_states(self.get_input_embeddings()(ids[:, :-1]), None, None, cache)
@@ -132,7 +134,7 @@ class StockDecoder(GptcliModel):
 
     @torch.no_grad()
     def start_for_pretraining(self) -> None:
-        """A new model's branches start as nothing, its embeddings large, and its predictions nearly uniform."""
+        """Initialise as nanochat does: zero residual branches, large embeddings, near-uniform predictions."""
         for name, module in self.named_modules():
             if isinstance(module, nn.Embedding):
                 module.weight.normal_(std=1.0)

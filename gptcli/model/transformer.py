@@ -34,14 +34,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-    """Return softmax(Q·Kᵀ / √D)·V, (B, H, L, D), and the softmax's weights, which are dropped out at `rate`.
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Return softmax(Q·Kᵀ / √D)·V, (B, H, L, D), and the softmax's weights, which are dropped out with probability `p`.
 
-    A kernel in fast/attention.py stands in for this formula. If you change it, train with `--set kernels=false`.
+    A kernel in fast/attention.py replaces this formula. If you change it, train with `--set kernels=false`.
     """
     scores = queries @ keys.transpose(2, 3) / math.sqrt(keys.shape[-1])  # (B, H, L, L)
     weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
-    return dropout(weights, rate) @ values, weights
+    return dropout(weights, p) @ values, weights
 
 
 class Attention(nn.Module):
@@ -73,7 +73,7 @@ class FeedForward(nn.Module):
 
 
 class Block(GradientCheckpointingLayer):
-    """Figure 1, left."""
+    """A Transformer block (Figure 1, left)."""
 
     def __init__(self, config: GptcliConfig) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class Transformer(GptcliModel):
         self.post_init()
 
     def decode(self, embeddings: Tensor, positions: Tensor, attend: Attend, seen: list[Tensor] | None = None) -> Tensor:
-        """Eq. 2, for every kind of batch. `seen` collects the input of each block."""
+        """Run the decoder (Eq. 2) on a padded or a flat batch. `seen` collects the input of each block."""
         if self.config.positions == "learned":
             embeddings = embeddings + self.wpe(positions)
         if self.config.positions == "rotary":
@@ -122,7 +122,7 @@ class Transformer(GptcliModel):
         return self.ln_f(h)  # only GPT-2 has this last norm
 
     def run_flat(self, batch: FlatBatch) -> Tensor:
-        attend = partial(flat_attention, batch, self.drop.rate)
+        attend = partial(flat_attention, batch, self.drop.active_p)
         return self.decode(self.wte(batch.tokens), batch.positions, attend)
 
     def hidden_states(
@@ -145,7 +145,7 @@ class Transformer(GptcliModel):
             queries, keys, values = (x.transpose(1, 2) for x in projected)  # each (B, H, L, D)
             if cache is not None:
                 keys, values = cache.update(keys, values, next(layers))
-            mixed, weights = attention(queries, keys, values, visible, self.drop.rate)
+            mixed, weights = attention(queries, keys, values, visible, self.drop.active_p)
             if attentions is not None:
                 attentions.append(weights)
             return mixed.transpose(1, 2)
@@ -167,7 +167,7 @@ class Transformer(GptcliModel):
 
 
 class ResidualProjection(nn.Linear):
-    """The last layer of a residual branch. It has its own class because pre-norm models start it smaller."""
+    """The last layer of a residual branch. It has its own class so pre-norm models can initialise it smaller."""
 
 
 def attend_rotated(attend: Attend, positions: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -186,7 +186,7 @@ def attend_rotated(attend: Attend, positions: Tensor, queries: Tensor, keys: Ten
 
 def causal_mask(attention_mask: Tensor) -> Tensor:
     """Return True where a query may see a key, (B, 1, L, L): itself, and the earlier tokens that are not padding."""
-    places = torch.arange(attention_mask.shape[1], device=attention_mask.device)
-    is_earlier = places[None, :] < places[:, None]
-    is_itself = places[None, :] == places[:, None]
+    indices = torch.arange(attention_mask.shape[1], device=attention_mask.device)
+    is_earlier = indices[None, :] < indices[:, None]
+    is_itself = indices[None, :] == indices[:, None]
     return (is_earlier & attention_mask[:, None, None, :].bool()) | is_itself

@@ -44,7 +44,7 @@ class TrainingState:
     def per_second(self, amount: int) -> float | None:
         return amount / self.timed_seconds if self.timed_seconds else None
 
-    def in_words(self, steps: int) -> str:
+    def format_progress(self, steps: int) -> str:
         parts = [f"step {self.step:,}/{steps:,}"]
         if self.train_loss is not None:
             parts.append(f"loss {self.train_loss:.3f}")
@@ -114,8 +114,8 @@ class Checkpoints:
         return None
 
     def clear(self) -> None:
-        """Remove the checkpoints, and leave any snapshots."""
-        for path in [*self._newest_first(), self.folder / "partial"]:
+        """Remove the checkpoints and the saved features, and leave any snapshots."""
+        for path in [*self._newest_first(), self.folder / "partial", self.folder / "features"]:
             shutil.rmtree(path, ignore_errors=True)
         if self.folder.exists() and not any(self.folder.iterdir()):
             self.folder.rmdir()

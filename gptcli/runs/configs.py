@@ -16,41 +16,40 @@ from gptcli.system.memory import BYTES_TO_LOAD, BYTES_TO_TRAIN, require_memory
 
 
 def read_config(path: Path, name: str, to_train_on: torch.device | None) -> tuple[GptcliConfig, bool]:
-    """Return the config, and whether its weights are in a stock layout."""
+    """Return the config, and whether the weights are named as in Transformers rather than as in gptcli."""
     try:
         values = read_json(path)
-        model_type = str(values.get("model_type"))
+        config = _config_from(values, name)
+        config.architectures = values.get("architectures")
+        parameters = count_parameters(config)
     except FileNotFoundError as error:
         raise UsageError(f"{name} is not a model: it has no config.json.") from error
-    except (ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged: it is not a JSON object. Restore it, or download it again.") from error
-    try:
-        config = _config_of_type(model_type, values, name)
-        parameters = count_parameters(config)
     except (ValueError, TypeError, AttributeError, KeyError, ZeroDivisionError, RuntimeError) as error:
-        raise UsageError(f"{path}: {str(error).removeprefix('The config ')} Restore or correct it.") from error
-    require_memory(parameters, BYTES_TO_LOAD, torch.device("cpu"), name, "Take a smaller model.")
+        raise UsageError(
+            f"{path} is damaged: {str(error).removeprefix('The config ').rstrip('.')}. Restore or correct it."
+        ) from error
+    require_memory(parameters, BYTES_TO_LOAD, torch.device("cpu"), name, "Use a smaller model.")
     if to_train_on:
-        require_memory(parameters, BYTES_TO_TRAIN, to_train_on, name, "Take a smaller one, or fine-tune with --lora 8.")
-    return config, model_type != GptcliConfig.model_type
+        require_memory(parameters, BYTES_TO_TRAIN, to_train_on, name, "Use a smaller one, or fine-tune with --lora 8.")
+    return config, values["model_type"] != GptcliConfig.model_type
 
 
 def count_parameters(config: GptcliConfig) -> int:
-    """Count the weights without making any."""
+    """Count the parameters without allocating them."""
     with torch.device("meta"):
         return GptcliForCausalLM(config).num_parameters()
 
 
-def _config_of_type(model_type: Any, values: dict[str, Any], name: str) -> GptcliConfig:
+def _config_from(values: Any, name: str) -> GptcliConfig:
+    if not isinstance(values, dict) or not isinstance(model_type := values.get("model_type"), str):
+        raise ValueError("it names no model_type")
     if model_type == GptcliConfig.model_type:
         return GptcliConfig(**{key: value for key, value in values.items() if key in KNOWN_KEYS})
     if model_type in stock.NORM_OF_TYPE:
         return stock.config_from_stock(values, name)
-    if not isinstance(values.get("model_type"), str):
-        raise ValueError("it names no model_type.")
     if is_decoder(model_type):
         return config_from_decoder(values, name)
     raise UsageError(
         f'{name} is a model of type "{model_type}", which is not a causal decoder that Transformers knows. '
-        f"gptcli takes no encoder and runs no model's own code. Try --model {GPT2_MODEL}."
+        f"gptcli does not load encoders or run a model's own code. Try --model {GPT2_MODEL}."
     )

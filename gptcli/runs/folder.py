@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from gptcli import __version__
 from gptcli.errors import DifferentRun, UsageError
+from gptcli.runs.legacy import stored_settings
 from gptcli.runs.record import RUN_FORMAT_VERSION, Identity, RunRecord, code_digest, read_run
 from gptcli.settings import FinetuneSettings, PretrainSettings
 from gptcli.system.files import naming_failed_writes, scratch_folder, seal_files
@@ -29,6 +30,10 @@ _OWN_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "examples.jsonl",
+    "seen.npz",
+    "ngrams.npz",
+    "centroids.npy",
     "metrics.jsonl",
     "loss.png",
     "precision-recall.png",
@@ -37,6 +42,7 @@ _OWN_FILES = (
     "checkpoints/step-[0-9]*",
     "checkpoints/snapshot-[0-9]*",
     "checkpoints/partial",
+    "checkpoints/features",
     "trackers",
     "folds/[0-9]*",
     "submission/*.tsv",
@@ -71,16 +77,18 @@ class RunFolder:
     def __init__(self, path: Path, identity: Identity, overwrite: bool) -> None:
         self.path, self.identity = path, identity
         earlier = read_run(path)
-        if earlier is None and (foreign := self._own_files()):
+        if earlier is None and (foreign := self.own_files()):
             raise UsageError(
                 f"{path} is not a run folder, and a run would replace its {foreign[0].name}. Use another --out."
             )
         changes = differences(earlier, identity) if earlier else []
         if changes and not overwrite:
-            raise DifferentRun(
-                f"{path} holds a different run: {'; '.join(changes)}.",
-                "Use another --out, or replace it with --overwrite.",
-            )
+            hint = "Use another --out, or replace it with --overwrite."
+            if earlier and earlier.versions.get("gptcli") != __version__:
+                hint = f"Defaults have changed since it was made, so open it with `{resume_command(path)}`. {hint}"
+            elif earlier and earlier.status == "running":
+                hint = f"To continue that run, give `{resume_command(path)}`. {hint}"
+            raise DifferentRun(f"{path} holds a different run: {'; '.join(changes)}.", hint)
         # The same command must resume a stopped run even if it has --overwrite, as a requeued job's does.
         self._starts_anew = bool(earlier is None or changes or (overwrite and earlier.status == "finished"))
         fresh = RunRecord(format_version=RUN_FORMAT_VERSION, status="running", **dict(identity))
@@ -90,7 +98,7 @@ class RunFolder:
         if self._starts_anew:
             if earlier := read_run(self.path):  # a kill while its files go must not leave it looking finished
                 earlier.model_copy(update={"status": "running", "result": None}).write(self.path)
-            for path in [*self._own_files(), *self.path.glob(".*.partial.*")]:
+            for path in [*self.own_files(), *self.path.glob(".*.partial.*")]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         code = code_digest()
         if not self._starts_anew and self.record.is_from_other_code:
@@ -107,8 +115,8 @@ class RunFolder:
 
     def add_files(self, write: Callable[[Path], object], subfolder: str | None = None) -> None:
         """Let `write` fill a scratch folder, then move each whole file into place, or the folder as `subfolder`."""
-        way_out = "and the same command resumes the run"
-        with naming_failed_writes(self.path, way_out), scratch_folder(self.path / ".staging") as staging:
+        hint = "and the same command resumes the run"
+        with naming_failed_writes(self.path, hint), scratch_folder(self.path / ".staging") as staging:
             write(staging)
             seal_files(staging)
             if subfolder is None:
@@ -118,7 +126,7 @@ class RunFolder:
                 (self.path / subfolder).parent.mkdir(exist_ok=True)
                 rename(staging, self.path / subfolder)
 
-    def _own_files(self) -> list[Path]:
+    def own_files(self) -> list[Path]:
         return [path for pattern in _OWN_FILES for path in self.path.glob(pattern)]
 
 
@@ -144,9 +152,8 @@ def locked(path: Path) -> Iterator[None]:
 def differences(earlier: Identity, now: Identity) -> list[str]:
     if earlier.command != now.command:
         return [f"it was made by {earlier.command}"]
-    # A run from before a setting existed ran as that setting's default does.
     kind = PretrainSettings if now.command == "pretrain" else FinetuneSettings
-    before = kind().model_dump() | earlier.settings
+    before = stored_settings(kind, earlier.settings)
     changes = [
         f"{key} was {before[key]} and is now {value}" for key, value in now.settings.items() if before[key] != value
     ]

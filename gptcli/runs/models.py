@@ -2,30 +2,39 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 from safetensors.torch import load, load_file
 from torch import Tensor
 
+from gptcli.data.tasks.duplicates import SeenRows
 from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.splits import TaskData
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import Unavailable, UsageError
 from gptcli.model import GptcliConfig, GptcliForCausalLM
 from gptcli.model.heads import TaskModel, task_model_class
+from gptcli.model.ngrams import NGRAMS_FILE, NgramModel
 from gptcli.model.weights import stock
 from gptcli.model.weights.lora import merge_lora
 from gptcli.model.weights.transfer import assemble
+from gptcli.records import as_list
+from gptcli.runs import legacy
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
 from gptcli.runs.configs import read_config
-from gptcli.runs.folder import RunFolder, differences, resume_command
-from gptcli.runs.record import Identity, RunRecord, read_run
+from gptcli.runs.examples import EXAMPLES_FILE, SEEN_FILE, find_data, seen_rows, write_seen
+from gptcli.runs.exported import EXPORT_FILE, read_export
+from gptcli.runs.folder import resume_command
+from gptcli.runs.record import RunRecord, read_run
 from gptcli.runs.saving import ADAPTER_FILE, without_progress_bars
-from gptcli.scoring.predictions import Predictor
+from gptcli.scoring.predictions import CENTROIDS_FILE, Predictor
 from gptcli.settings import GPT2_MODEL, LongText
 from gptcli.system import hub
 from gptcli.system.files import file_fingerprint, fingerprint, refuse_lfs_pointer, weight_files
@@ -38,6 +47,7 @@ _SHAPE = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "norm", "b
 _LATER_SHAPE = {"activation": "gelu", "positions": "learned", "tie_embeddings": True, "pooling": "last"}
 _OF_TASK = {"id2label", "label2id", "problem_type", "task_format", "target_mean", "target_std", "class_weights"}
 _OF_TASK |= {"prompt", "pooling", "architectures", "lora_rank", "base_model", "base_commit", "base_fingerprint"}
+_OF_TASK |= {"out_of_scope_threshold", "blends_ngrams"}
 
 
 @dataclass(frozen=True)
@@ -51,14 +61,15 @@ class StoredModel:
     run: RunRecord | None
     unfinished: Unfinished | None = None
     commit: str | None = None  # of a model on the Hub
+    mapped: bool = False  # score straight from the file: quicker, but safe only while nothing writes to it
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.load(self.folder, self.name)
         if self.is_stock and tokenizer.size > self.config.vocab_size:
             tokenizer = tokenizer.without_special_tokens_from(self.config.vocab_size)
-        recorded = (self.run and self.run.tokenizer_fingerprint) or tokenizer.fingerprint
-        if tokenizer.size > self.config.vocab_size or recorded != tokenizer.fingerprint:
+        recorded = self.run and self.run.tokenizer_fingerprint
+        if tokenizer.size > self.config.vocab_size or (recorded and recorded != tokenizer.fingerprint):
             raise UsageError(f"The tokenizer in {self.name} is not the one that its weights were trained with.")
         return tokenizer
 
@@ -70,7 +81,7 @@ class StoredModel:
         for key, usual in _LATER_SHAPE.items():
             if (value := getattr(self.config, key)) != usual:
                 shape.append({key: value})
-        return fingerprint([shape, self.tokenizer.fingerprint])
+        return fingerprint([shape, self.tokenizer.base_fingerprint])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -78,8 +89,22 @@ class StoredModel:
         return fingerprint([self.shape_fingerprint, files, *filter(None, [self.config.base_fingerprint])])
 
     @property
+    def is_export(self) -> bool:
+        """An exported classifier's `run` has its task and a few settings, but nothing of its training rows."""
+        return self.is_stock and self.config.task_format is not None
+
+    def refuse_unknown_classifier(self) -> None:
+        """Refuse a Transformers classifier that has no gptcli.json, rather than discard its head."""
+        if self.is_stock and not self.is_export and "ForSequenceClassification" in str(self.config.architectures):
+            raise UsageError(
+                f"{self.name} is a classifier without {EXPORT_FILE}, such as an export from before gptcli 0.4. "
+                "Use the run that it was exported from, or export that run again. Transformers can still load it."
+            )
+
+    @property
     def task(self) -> Task:
         """The task that the model was fine-tuned on."""
+        self.refuse_unknown_classifier()
         if self.run is None or self.run.task is None:
             command = command_line(["gptcli", "finetune", "--model", self.name])
             raise UsageError(
@@ -92,7 +117,35 @@ class StoredModel:
         config = self.config
         tokens = f", pretrained on {config.pretraining_tokens:,} tokens" if config.pretraining_tokens else ""
         step = f", unfinished, as it was at step {self.unfinished.step:,}" if self.unfinished else ""
-        return f"Model: {self.name} ({config.shape_in_words}{tokens}){step}"
+        return f"Model: {self.name} ({config.shape_summary}{tokens}){step}"
+
+    def examples(self) -> TaskData | None:
+        """Return the user's rows that the run was fine-tuned and scored on, or None if they are not at hand."""
+        if not (self.run and self.run.task and self.run.task.layout and self.run.fingerprints):
+            return None
+        with nullcontext() if (self.folder / EXAMPLES_FILE).exists() else suppress(UsageError):
+            found = find_data(self.folder, self.run)
+            return found if self.run.was_trained_on(found) else None
+        return None
+
+    def seen_rows(self, skipped_task: str = "") -> SeenRows | None:
+        return seen_rows(self.folder, skipped_task)
+
+    @property
+    def lacks_top_layers(self) -> bool:
+        return self.config.lacks_top_layers or legacy.removed_top_layers(self.folder)
+
+    def require_language_model(self) -> None:
+        if self.lacks_top_layers:
+            raise UsageError(
+                f"{self.name} is a classifier without the top layers of its base model, so it cannot predict text. "
+                "Use the base model, or fine-tune with --set keep_layers=none."
+            )
+
+    def input_files(self) -> list[Path]:
+        """Return the model's training files and the tables in its run's folder, which no output may replace."""
+        inputs = as_list(self.run.inputs.train) + as_list(self.run.inputs.dev) if self.run else []
+        return [*map(Path, inputs), *(self.folder.glob("*.jsonl") if self.run else [])]
 
     def as_input(self) -> dict[str, Any]:
         """Return what a run that starts from this model records of it."""
@@ -114,14 +167,14 @@ class StoredModel:
         """The model that this LoRA was trained on."""
         name = str(self.config.base_model)
         needs = f"{self.name} holds only what LoRA trained, and needs its base model {name}"
-        way_out = "If it has moved, correct base_model in config.json."
+        hint = "If it has moved, correct base_model in config.json."
         place = str(self.folder / name) if name == KEPT_START else name
         try:
-            base = _find_as_it_was(place, self.config.base_commit, self.config.base_fingerprint)
+            base = find_as_it_was(place, self.config.base_commit, self.config.base_fingerprint)
         except UsageError as error:
-            raise UsageError(f"{needs}. {way_out}\n{error}") from error
+            raise UsageError(f"{needs}. {hint}\n{error}") from error
         if base.fingerprint != self.config.base_fingerprint:
-            raise UsageError(f"{needs}, which has changed since. {way_out}")
+            raise UsageError(f"{needs}, which has changed since. {hint}")
         return base
 
     def with_bases(self) -> Iterator["StoredModel"]:
@@ -134,6 +187,7 @@ class StoredModel:
     def config_with(self, **changes: Any) -> GptcliConfig:
         """Return the config of a new model on these weights, without what belonged to their task."""
         kept = {key: value for key, value in self.config.to_dict().items() if key not in _OF_TASK}
+        kept["lacks_top_layers"] = self.lacks_top_layers
         return GptcliConfig(**kept | changes)
 
     def weight_files(self) -> list[Path]:
@@ -150,7 +204,7 @@ class StoredModel:
         if self.is_stock and self.config.stock:
             with without_progress_bars():
                 return stock.read_decoder(self.folder, self.config, self.name)
-        weights = load(self.unfinished.weights) if self.unfinished else _read_weights(self.weight_files())
+        weights = load(self.unfinished.weights) if self.unfinished else _read_weights(self.weight_files(), self.mapped)
         if self.config.lora_rank:
             return self._merged_with_base(weights)
         return stock.weights_from_stock(weights, self.name, self.config.tie_embeddings) if self.is_stock else weights
@@ -159,7 +213,8 @@ class StoredModel:
         """Write an unfinished run's model as it was found, for a run that starts from it."""
         assert self.unfinished is not None
         self.config.save_pretrained(folder)
-        self.tokenizer.save(folder, self.config.n_positions, for_task=self.config.task_format is not None)
+        write_seen(self.seen_rows() or {}, folder / SEEN_FILE)
+        self.tokenizer.save(folder, self.config.n_positions, self.config.task_format)
         (folder / (ADAPTER_FILE if self.config.lora_rank else "model.safetensors")).write_bytes(self.unfinished.weights)
         if self.config.base_model == KEPT_START:  # its own base is such a copy, which goes when its run is replaced
             shutil.copytree(self.folder / KEPT_START, folder / KEPT_START)
@@ -172,14 +227,27 @@ class StoredModel:
             raise UsageError(f"{self.folder / ADAPTER_FILE} is damaged, or is another model's.") from error
 
     def language_model(self, **changes: Any) -> GptcliForCausalLM:
+        self.require_language_model()
         weights = {key: tensor for key, tensor in self.weights().items() if key != "score.weight"}
         return assemble(GptcliForCausalLM, self.config_with(**changes), weights, self.name)
 
     def task_model(self) -> TaskModel:
-        return assemble(task_model_class(self.config), self.config, self.weights(), self.name)
+        return assemble(task_model_class(self.config), self.config, self.weights(), self.name, self.mapped)
 
     def predictor(self, hardware: Hardware) -> Predictor:
-        return Predictor(hardware.place(self.task_model()), self.tokenizer, self.max_length, hardware, self.long_text)
+        ngrams = self._read(NGRAMS_FILE, NgramModel.load) if self.config.blends_ngrams else None
+        model = hardware.place(self.task_model())
+        return Predictor(model, self.tokenizer, self.max_length, hardware, self.long_text, ngrams, self.centroids())
+
+    def centroids(self) -> torch.Tensor | None:
+        is_stored = self.config.out_of_scope_threshold is not None
+        return torch.from_numpy(self._read(CENTROIDS_FILE, np.load)) if is_stored else None
+
+    def _read(self, name: str, load: Callable[[Path], Any]) -> Any:
+        try:
+            return load(self.folder / name)
+        except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+            raise UsageError(f"{self.folder / name} is damaged or missing. Restore it.") from error
 
     @property
     def max_length(self) -> int:
@@ -190,14 +258,14 @@ class StoredModel:
         return (self.run.settings if self.run else {}).get("long_text", "head")
 
 
-def _read_weights(files: list[Path]) -> dict[str, Tensor]:
+def _read_weights(files: list[Path], mapped: bool) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for path in files:
         try:
             if path.suffix == ".bin":
                 weights |= torch.load(path, "cpu", weights_only=True)
             else:
-                weights |= load_file(path, backend="pread")
+                weights |= load_file(path, backend="mmap" if mapped else "pread")
         except Exception as error:
             cause = "is damaged, or holds more than plain tensors"
             raise UsageError(f"{path} {cause}. Restore or download it again.") from error
@@ -213,7 +281,7 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None, commit
     if folder.is_dir():
         run = read_run(folder)
         if run is not None and run.status != "finished":
-            unfinished = Checkpoints(folder / "checkpoints").newest_weights() if _has_config(folder) else None
+            unfinished = Checkpoints(folder / "checkpoints").newest_weights() if has_config(folder) else None
             # Its checkpoints go when it finishes, which may have been just now.
             if unfinished is None and (run := read_run(folder)) and run.status != "finished":
                 raise UsageError(
@@ -242,6 +310,8 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None, commit
     else:
         command = command_line(["gptcli", "pretrain", "--out", name])
         raise UsageError(f"The model folder {name} does not exist. `{command}` would make it.")
+    if is_stock and (folder / EXPORT_FILE).exists():
+        config, run = read_export(folder, config)
     model = StoredModel(name, folder, config, is_stock, run, unfinished, commit)
     if not unfinished:
         model.weight_files()
@@ -250,7 +320,7 @@ def find_model(name: str | Path, to_train_on: torch.device | None = None, commit
     return model
 
 
-def _find_as_it_was(
+def find_as_it_was(
     name: str, commit: str | None, wanted: str | None, to_train_on: torch.device | None = None
 ) -> StoredModel:
     """Find the commit of a Hub model that has the wanted fingerprint, or else the model as it is today.
@@ -267,33 +337,7 @@ def _find_as_it_was(
     return find_model(name, to_train_on)
 
 
-def find_start(
-    name: str | Path,
-    out: Path,
-    overwrite: bool,
-    to_train_on: torch.device | None,
-    identity_with: Callable[[StoredModel], Identity],
-) -> StoredModel:
-    """A run goes on from the model that it began with, even if that has trained on since, or moved on in the Hub."""
-    earlier, kept = read_run(out), out / KEPT_START
-    if earlier is None or (overwrite and earlier.status == "finished"):
-        return find_model(name, to_train_on)
-    inputs = earlier.inputs
-    if Path(name).resolve() != Path(inputs.model or "").resolve():
-        return find_model(name, to_train_on)
-    if inputs.model_step is not None and _has_config(kept):
-        model = find_model(kept)
-        weights = Unfinished(inputs.model_step, 0, model.weight_files()[0].read_bytes())
-        model = replace(model, name=str(name), unfinished=weights)
-    elif hub.could_be_hub_model(str(name)):
-        model = _find_as_it_was(str(name), inputs.model_commit, earlier.fingerprints.get("starting model"), to_train_on)
-    else:
-        return find_model(name, to_train_on)
-    starts_anew = overwrite and differences(earlier, identity_with(model))
-    return find_model(name, to_train_on) if starts_anew else model
-
-
-def _has_config(folder: Path) -> bool:
+def has_config(folder: Path) -> bool:
     return (folder / "config.json").exists()
 
 
@@ -306,31 +350,3 @@ def find_tokenizer(name: str | Path) -> Tokenizer:
         return Tokenizer.load(hub.download_model(str(name), weights=False), str(name))
     except hub.HubError as error:
         raise UsageError(f"The tokenizer {name} cannot be downloaded: {error}. Give --tokenizer a folder.") from error
-
-
-def tokenizer_for_run(tokenizer: Tokenizer, run: RunFolder) -> Tokenizer:
-    """A run goes on with the inputs that it began with, and one that version 0.2 began has no start-of-text token."""
-    is_resumed = run.record.tokenizer_fingerprint is not None and (run.path / "tokenizer.json").exists()
-    if is_resumed and tokenizer.text_opening and not Tokenizer.load(run.path, str(run.path)).text_opening:
-        return tokenizer.without_start_of_text()
-    return tokenizer
-
-
-def refuse_writing_over(model: StoredModel, out: Path) -> None:
-    """Refuse an `out` that holds the model, or any model that it needs."""
-    if not out.is_dir():
-        return
-    own_copy = out / KEPT_START if model.unfinished and model.folder == out / KEPT_START else None
-    for needed in model.with_bases():
-        if own_copy and needed.folder.is_relative_to(own_copy):
-            continue  # the run is being resumed, which keeps that
-        files = [needed.folder / "config.json", *([] if needed.unfinished else needed.weight_files())]
-        if any(_is_replaced_with(out, file.resolve()) or _is_replaced_with(out, file) for file in files):
-            what = "the model itself" if needed is model else f"a model that {model.name} is a LoRA on"
-            raise UsageError(f"--out {out} is where {what} lies, and even --overwrite keeps it. Use another --out.")
-
-
-def _is_replaced_with(out: Path, file: Path) -> bool:
-    """`samefile` sees through links, and through other spellings on a disk that ignores case."""
-    folder, checkpoints = file.parent.resolve(), out / "checkpoints"
-    return folder.samefile(out) or (checkpoints.is_dir() and any(map(checkpoints.samefile, folder.parents)))

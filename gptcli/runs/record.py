@@ -7,9 +7,11 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.splits import TaskData
 from gptcli.errors import UsageError
 from gptcli.records import Record, validate
 from gptcli.results import FinetuneResult, PretrainResult, Result, Score
+from gptcli.runs.legacy import stored_settings
 from gptcli.settings import Execution, FinetuneSettings, PretrainSettings, Settings
 from gptcli.system.files import fingerprint, read_versioned, write_json
 
@@ -20,8 +22,8 @@ _KINDS: dict[str, tuple[type[Record], type[Result]]] = {
     "eval": (Record, Score),
 }
 _DECIDING_SOURCE = ["model/**/*.py", "training/*.py", "data/**/*.py", "scoring/*.py", "metrics.py"]
-_DECIDING_SOURCE += ["jobs/pretrain.py", "jobs/held_out.py", "jobs/finetune*.py"]
-_WAY_OUT = "Restore it, or remove its folder to start anew. Without it, the other files still serve as --model."
+_DECIDING_SOURCE += ["jobs/pretrain.py", "jobs/finetune.py", "classifier/*.py"]
+_HINT = "Restore it, or remove its folder to start anew. Without it, the other files still serve as --model."
 
 
 class Identity(Record):
@@ -41,9 +43,11 @@ class RunInputs(Record):
     model_step: int | None = None  # if that model was still in training
     model_commit: str | None = None  # if that model is on the Hub
     corpus: list[str] = []
+    corpus_reader: int = 1  # the version of the code that read the corpus
     data: str | None = None
-    train: str | None = None
+    train: str | list[str] | None = None
     dev: str | None = None
+    unlabelled: int = 0  # rows of the training files
 
 
 class RunRecord(Identity):
@@ -85,10 +89,13 @@ class RunRecord(Identity):
     def settings_as(self, kind: type[Settings]) -> Settings:
         if later := [key for key in self.settings if key not in kind.model_fields]:
             raise UsageError(f'This run has the setting "{later[0]}", which needs a newer gptcli.')
-        return kind(**self.settings)
+        return kind(**stored_settings(kind, self.settings))
 
     def finetune_settings(self) -> FinetuneSettings:
         return self.settings_as(FinetuneSettings)
+
+    def was_trained_on(self, data: TaskData) -> bool:
+        return data.split("train", self.finetune_settings().train_cap).fingerprint == self.fingerprints["training data"]
 
     def write(self, folder: Path) -> None:
         values = self.model_dump(mode="json", exclude_unset=True)
@@ -113,8 +120,8 @@ def read_run(folder: Path) -> RunRecord | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
-        raise UsageError(f"{path} is damaged, or was not written by gptcli. {_WAY_OUT}") from error
+        raise UsageError(f"{path} is damaged, or was not written by gptcli. {_HINT}") from error
     try:
         return validate(RunRecord, values, f"{path} is damaged:")
     except UsageError as error:
-        raise UsageError(f"{error} {_WAY_OUT}") from None
+        raise UsageError(f"{error} {_HINT}") from None

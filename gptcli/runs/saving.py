@@ -1,11 +1,11 @@
-"""Write a model's files, and its card."""
+"""Save a model's weights, config and tokenizer, and write its model card."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
@@ -15,8 +15,8 @@ from gptcli.errors import UsageError
 from gptcli.model import GptcliConfig
 from gptcli.model.backbone import GptcliPreTrainedModel
 from gptcli.results import FinetuneResult, PretrainResult, format_metric
+from gptcli.runs.exported import is_builtin
 from gptcli.runs.record import RunRecord
-from gptcli.system import hub
 from gptcli.system.files import read_json
 from gptcli.system.templates import render
 
@@ -34,13 +34,7 @@ def save_model(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path,
 
 def save_all_but_weights(model: GptcliPreTrainedModel, tokenizer: Tokenizer, folder: Path, max_length: int) -> None:
     model.config.save_pretrained(folder)
-    save_tokenizer(tokenizer, model.config, folder, max_length)
-
-
-def save_tokenizer(tokenizer: Tokenizer, config: GptcliConfig, folder: Path, max_length: int, **options: bool) -> None:
-    for_task = config.task_format is not None
-    for_pairs = for_task and config.task_format != "classification"
-    tokenizer.save(folder, max_length, for_task=for_task, for_pairs=for_pairs, **options)
+    tokenizer.save(folder, max_length, model.config.task_format)
 
 
 @contextmanager
@@ -54,16 +48,13 @@ def without_progress_bars() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-class _Ends(BaseModel):
-    eos_token_id: int | list[int]
-
-
 def generation_config(config: GptcliConfig, source: Path | None) -> GenerationConfig:
-    """`source` is the folder that the weights came from. A chat model lists there the tokens that end its turn."""
+    """Return the defaults for generation. A chat model lists the tokens that end its turn in its `source` folder."""
     generation = GenerationConfig.from_model_config(config)
     if source is not None:
-        with suppress(OSError, ValueError, UsageError):  # it is no part of the model, which is sound without it
-            generation.eos_token_id = _Ends.model_validate(read_json(source / "generation_config.json")).eos_token_id
+        with suppress(OSError, ValueError, LookupError, TypeError, UsageError):  # the model is sound without this file
+            ends = read_json(source / "generation_config.json")["eos_token_id"]
+            generation.eos_token_id = TypeAdapter(int | list[int]).validate_python(ends)
     if config.n_positions < 512:  # a pipeline asks for 256 new tokens by default, and fails past the context
         generation.max_new_tokens = config.n_positions // 2
     return generation
@@ -75,26 +66,10 @@ def special_token_ids(tokenizer: Tokenizer, *, for_task: bool) -> dict[str, Any]
     return {"bos_token_id": end if start is None else start, "eos_token_id": end, "pad_token_id": pad}
 
 
-def run_card(config: GptcliConfig, result: PretrainResult | FinetuneResult, settings: Any, rates: str) -> str:
-    base = result.model if isinstance(result, FinetuneResult) and settings.pretrained else None
-    return _card(config, result, base, settings=settings, rates=rates)
-
-
-def export_card(config: GptcliConfig, run: RunRecord | None, source: str, name: str) -> str:
-    """`source` is the model that was exported, and `name` what the export is called."""
-    result: PretrainResult | FinetuneResult | None = None
-    if run and run.result and run.command == "pretrain":
-        result = PretrainResult(**run.result)
-    elif run and run.result and config.task_format:
-        result = FinetuneResult(**run.result)
-    base, commit = (run.inputs.model, run.inputs.model_commit) if run else (source, None)
-    is_from_scratch = run is not None and not run.settings.get("pretrained", True)
-    return _card(config, result, None if is_from_scratch else base, commit, quoted_name=repr(name))
-
-
-def _card(config: GptcliConfig, result: Any, base: str | None, commit: str | None = None, **values: Any) -> str:
-    is_on_hub = base is not None and (commit is not None or ("/" in base and hub.could_be_hub_model(base)))
-    if base is not None:  # a card may be published, so it gives a folder's name and not its path
-        base = hub.at_commit(base, commit) if is_on_hub else Path(base).resolve().name
-    values |= {"base": base, "hub_id": hub.split_revision(base)[0] if base and is_on_hub else None}
-    return render("card.md", config=config, result=result, metric=format_metric, **values)
+def model_card(config: GptcliConfig, run: RunRecord | None, **values: Any) -> str:
+    """Return the README of a run or an export. It may be published, so it names only Hub models and built-in tasks."""
+    kind, command = (FinetuneResult, "finetune") if config.task_format else (PretrainResult, "pretrain")
+    result = kind(**run.result) if run and run.result and run.command == command else None
+    base = run.inputs if run and run.inputs.model_commit and run.settings.get("pretrained", True) else None
+    task = run.task.name if run and run.task and is_builtin(run.task) else None
+    return render("card.md", config=config, result=result, task=task, metric=format_metric, **{"base": base} | values)

@@ -1,4 +1,4 @@
-"""Score items in micro-batches of like length, over all processes, each exactly once."""
+"""Score items in micro-batches of similar length, divided among the processes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from gptcli.data.batching import Cutter
+from gptcli.data.batching import MicroBatcher
 from gptcli.errors import RunError
 from gptcli.model import GptcliForCausalLM
 from gptcli.model.fast.lm_loss import weights_unchanged
@@ -37,7 +37,7 @@ def score_in_batches(
     tracking = progress.track(title, sum(sizes)) if title else nullcontext(lambda done, status: None)
     with torch.no_grad(), weights_unchanged(hardware.device), hardware.autocast(), tracking as advance:
         done = 0
-        for numbers in Cutter(budget, hardware.rank, hardware.processes).cut(order, [sizes[n] for n in order]):
+        for numbers in MicroBatcher(budget, hardware.rank, hardware.processes).cut(order, [sizes[n] for n in order]):
             results.update(zip(numbers, _score_what_fits(score, numbers), strict=True))
             done += hardware.processes * sum(sizes[number] for number in numbers)
             advance(done, "")

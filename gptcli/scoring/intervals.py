@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit  # the quantile of Student's t
 
 from gptcli.data.tasks.examples import Example, Label
 from gptcli.data.tasks.recipe import Task
 from gptcli.metrics import METRICS, Metric
 
-_MOST_GROUPS = 100
+_MAX_GROUPS = 100
 _FEWEST_SHARED_TEXTS = 10
 _WINDOWS_IN_A_PASSAGE = 4
 
@@ -45,7 +45,7 @@ def jackknife(task: Task, examples: Sequence[Example], predictions: Sequence[Lab
         return float(np.mean(values))
 
     units = _number_units(examples)
-    groups = units % _MOST_GROUPS
+    groups = units % _MAX_GROUPS
     with np.errstate(all="ignore"):  # an undefined score is NaN, and gets no interval
         left_out = np.array([headline(groups != group) for group in np.unique(groups)])
         return Jackknife(metric, headline(groups >= 0), left_out, int(units.max()) + 1)
@@ -53,7 +53,7 @@ def jackknife(task: Task, examples: Sequence[Example], predictions: Sequence[Lab
 
 def held_out_jackknife(sizes: np.ndarray, bits: np.ndarray) -> Jackknife:
     """Of bits per byte, given each held-out window's. Neighbours are one passage, so they stay in one group."""
-    metric, count = METRICS["bits_per_byte"], min(max(len(sizes) // _WINDOWS_IN_A_PASSAGE, 2), _MOST_GROUPS)
+    metric, count = METRICS["bits_per_byte"], min(max(len(sizes) // _WINDOWS_IN_A_PASSAGE, 2), _MAX_GROUPS)
     groups = np.arange(len(sizes)) * count // len(sizes)
     with np.errstate(all="ignore"):  # a single window has no interval
         left_out = np.array([metric.formula(sizes[groups != n], bits[groups != n]) for n in np.unique(groups)])
@@ -65,7 +65,7 @@ def score_interval(score: Jackknife) -> tuple[float, float] | None:
     variance = _variance(score.left_out)
     if not math.isfinite(variance + score.value):
         return None
-    quantile = stats.t.ppf(0.975, len(score.left_out) - 1)
+    quantile = stdtrit(len(score.left_out) - 1, 0.975)
     if score.metric.highest == math.inf:  # so the margin is a factor
         factor = math.exp(quantile * math.sqrt(variance) / score.value) if score.value else 1.0
         return score.value / factor, score.value * factor
@@ -116,7 +116,7 @@ def welch_margin(sources: Sequence[tuple[float, int]]) -> float:
     if variance == 0 or not math.isfinite(variance):
         return variance
     freedom = variance**2 / sum(part**2 / degrees for part, degrees in sources)
-    return float(stats.t.ppf(0.975, freedom) * math.sqrt(variance))
+    return float(stdtrit(freedom, 0.975) * math.sqrt(variance))
 
 
 def _variance(left_out: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""The log-probability of the ends of sequences, for the zero-shot rules, and of whole texts, for perplexity."""
+"""Log-likelihoods under a language model: of continuations for zero-shot scoring, and of texts for perplexity."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gptcli.data.corpus.batches import opened_with
+from gptcli.data.corpus.token_cache import Tokens
+from gptcli.data.tokenizer import Tokenizer
+from gptcli.errors import RunError, UsageError
 from gptcli.model import GptcliForCausalLM
 from gptcli.model.fast.batch import Targets, TextBatch
 from gptcli.model.fast.packing import as_indices, merge, pack
+from gptcli.results import TextScore
 from gptcli.scoring.batched import score_in_batches
 from gptcli.system.hardware import Hardware
 
@@ -49,7 +53,7 @@ def span_log_probs(
 
 
 def windows(ids: np.ndarray, context: int, stride: int, opening: Sequence[int] = ()) -> Iterator[Span]:
-    """Cover every token after the first exactly once. Each window scores what the one before did not reach.
+    """Yield sliding windows that together score every token after the first exactly once.
 
     With 6 tokens, context 3 and stride 2: [0 1 2 3] scores 1 2 3, then [2 3 4 5] scores 4 5.
     """
@@ -76,10 +80,29 @@ def window_losses(
 
 
 def mean_loss(losses: Sequence[tuple[Span, float]]) -> tuple[float, int]:
-    """Return the loss for each token, and the number of tokens scored."""
+    """Return the mean loss per token, and the number of tokens scored."""
     tokens = sum(span.scored for span, _ in losses)
     return sum(loss for _, loss in losses) / tokens, tokens
 
 
 def perplexity(loss: float) -> float | None:
     return math.exp(loss) if loss < 700 else None  # beyond that it overflows
+
+
+def score_text(
+    model: GptcliForCausalLM, tokenizer: Tokenizer, tokens: Tokens, context: int, stride: int, hardware: Hardware
+) -> TextScore:
+    """Return the loss, perplexity and bits per byte of a tokenised text."""
+    ids, opening = tokens.ids, tokenizer.text_opening
+    if len(ids) < 2:
+        raise UsageError("The text has a single token, which leaves nothing to predict.")
+    # A start-of-text token is given and never predicted, so each document is then scored by itself.
+    start = tokenizer.start_of_text_id
+    texts = [ids] if start is None else np.split(ids, np.flatnonzero(ids == start)[1:])
+    loss, count = mean_loss(window_losses(model, texts, context, stride, hardware, "Scoring", opening))
+    if not math.isfinite(loss):
+        raise RunError("The model's loss is not finite. Try --precision fp32.")
+    unscored = "" if opening else tokenizer.decode(ids[:1].tolist())
+    scored_bytes = max(tokens.text_bytes - len(unscored.encode()), 1)
+    metrics = {"loss": loss, "perplexity": perplexity(loss), "bits_per_byte": loss * count / math.log(2) / scored_bytes}
+    return TextScore(tokens=count, context=context, stride=stride, metrics=metrics)

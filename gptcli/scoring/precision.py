@@ -17,7 +17,7 @@ from gptcli.system.hardware import Hardware
 log = logging.getLogger(__name__)
 
 _TOKENS, _COMMON_TOKENS = 32, 2000
-_MOST_NATS, _LEAST_COSINE = 0.1, 0.95  # in bf16, GPT-2 and SmolLM2 stay within 0.03 and above 0.999
+_MAX_NATS, _MIN_COSINE = 0.1, 0.95  # in bf16, GPT-2 and SmolLM2 stay within 0.03 and above 0.999
 _is_unsuited: WeakKeyDictionary[GptcliModel, dict[str, bool]] = WeakKeyDictionary()  # by precision
 
 
@@ -56,11 +56,11 @@ def _disagreement(backbone: GptcliModel, hardware: Hardware, to_train: bool) -> 
         return None  # the weights are at fault, which whoever uses them will report
     if not scores.isfinite().all():
         return "its loss is not finite"
-    if (nats := float((scores - exact_scores).abs().mean())) > _MOST_NATS:
+    if (nats := float((scores - exact_scores).abs().mean())) > _MAX_NATS:
         return f"a token's loss is {nats:.2f} from fp32's, on average"
     sizes = (_dot(gradient, gradient) * _dot(exact_gradient, exact_gradient)) ** 0.5
     # A gradient that overflows is left to fp16's loss scaler, and passes here as NaN.
-    if sizes and (cosine := _dot(gradient, exact_gradient) / sizes) < _LEAST_COSINE:
+    if sizes and (cosine := _dot(gradient, exact_gradient) / sizes) < _MIN_COSINE:
         return f"its gradient has a cosine of {cosine:.2f} with fp32's"
     return None
 

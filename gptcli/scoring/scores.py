@@ -9,12 +9,16 @@ import numpy as np
 from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
+from gptcli.metrics import compute
 from gptcli.results import ClassScore, Metrics, Score, mean_of_all
 from gptcli.scoring.intervals import jackknife, score_interval
 
 
 def score_predictions(task: Task, split: Split, predictions: Sequence[Any], truncated: int = 0) -> Score:
     known = {"task": task.name, "split": split.name, "examples": len(split.examples), "split_examples": split.total}
+    known["overlap"] = split.overlap
+    if not split.examples:
+        return Score.model_validate(known | {"metrics": dict.fromkeys(task.metrics)})
     if not split.is_labelled:
         return Score.model_validate(known | {"metrics": {}, "truncated": truncated})
     truth: list[Any] = [example.label for example in split.examples]
@@ -43,8 +47,6 @@ def _paper_scores(task: Task, split: Split) -> dict[str, float]:
 
 
 def metrics_of(task: Task, split: Split, predictions: Sequence[Any]) -> Metrics:
-    from gptcli.scoring.metrics import compute
-
     truth = [example.label for example in split.examples]
     by_part = {}
     for part, (examples, guesses) in _parts(task, split, predictions).items():
@@ -66,16 +68,10 @@ def _parts(task: Task, split: Split, predictions: Sequence[Any]) -> dict[str, tu
 
 
 def _by_class(labels: list[str], truth: Sequence[Any], predictions: Sequence[Any]) -> dict[str, object]:
-    from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
-
-    positions = range(len(labels))
-    *scores, counts = precision_recall_fscore_support(
-        np.array(truth), np.array(predictions), labels=list(positions), zero_division=np.nan
-    )
-    precision, recall, f1 = ([None if np.isnan(value) else value for value in values] for values in scores)
-    classes = [
-        ClassScore(label=labels[n], precision=precision[n], recall=recall[n], f1=f1[n], examples=int(counts[n]))
-        for n in positions
-    ]
-    confusion = [] if isinstance(truth[0], tuple) else confusion_matrix(truth, predictions, labels=positions).tolist()
-    return {"classes": classes, "confusion": confusion}
+    is_set = isinstance(truth[0], tuple)
+    actual, predicted = (np.array(one) if is_set else np.eye(len(labels))[list(one)] for one in (truth, predictions))
+    classes, counts = [], zip((actual * predicted).sum(0), predicted.sum(0), actual.sum(0), strict=True)
+    for label, (hits, guesses, rows) in zip(labels, counts, strict=True):
+        precision, recall, f1 = (hits / total if total else None for total in (guesses, rows, (guesses + rows) / 2))
+        classes.append(ClassScore(label=label, precision=precision, recall=recall, f1=f1, examples=rows))
+    return {"classes": classes, "confusion": [] if is_set else (actual.T @ predicted).astype(int).tolist()}

@@ -1,4 +1,4 @@
-"""The paper's four rules for doing a task with a language model alone (its section 5)."""
+"""Zero-shot evaluation: the paper's four rules for doing a task without fine-tuning (its section 5)."""
 
 import re
 from collections import defaultdict
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gptcli.data.tasks.examples import Example
-from gptcli.data.tasks.recipe import Task, ZeroShot
-from gptcli.data.tasks.splits import Split
+from gptcli.data.tasks.recipe import Task, ZeroShot, find_task
+from gptcli.data.tasks.splits import Split, TaskData
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.model import GptcliForCausalLM
+from gptcli.records import builtin_recipes
 from gptcli.results import Score
 from gptcli.scoring.likelihood import Span, span_log_probs
 from gptcli.scoring.scores import score_predictions
@@ -28,7 +29,7 @@ class ZeroShotScorer:
     hardware: Hardware
 
     def score(self, task: Task, split: Split, train: Split | None) -> Score:
-        """`train` sets the threshold, for the rule that has one."""
+        """Score a split by the task's zero-shot rule. `train` sets the threshold, for the rule that has one."""
         assert task.zero_shot is not None
         scores, truncated = self.option_scores(task.zero_shot, split.examples, f"Scoring {task.display_name}")
         if task.zero_shot.rule == "threshold":
@@ -67,7 +68,7 @@ class ZeroShotScorer:
         return scores, truncated
 
     def _spans(self, options: list[tuple[list[int], list[int]]]) -> tuple[list[Span], bool]:
-        """Cut contexts from the left, equally for all options. An over-long ending is cut from the right."""
+        """Truncate contexts from the left, equally for all options, and an over-long ending from the right."""
         start = list(self.tokenizer.text_opening)
         if not start and self.tokenizer.end_of_text_id is not None:  # in its training, texts came after that token
             start = [self.tokenizer.end_of_text_id]
@@ -82,6 +83,7 @@ class ZeroShotScorer:
 
 
 def options_of(rule: ZeroShot, example: Example) -> list[Option]:
+    """Return the context and the continuation whose likelihood decides each possible answer."""
     text = " ".join(filter(None, example.texts))
     if rule.rule == "threshold":
         return [("", text)]
@@ -98,7 +100,7 @@ def options_of(rule: ZeroShot, example: Example) -> list[Option]:
 
 
 def _around_pronoun(example: Example) -> tuple[str, str]:
-    """By the publisher's rule, a pronoun that occurs twice means its first occurrence."""
+    """Split a sentence at its pronoun. By DPRD's rule, a pronoun that occurs twice means its first occurrence."""
     sentence, pronoun = example.texts
     word = rf"\b{re.escape(pronoun)}\b"
     if not (match := re.search(word, sentence) or re.search(word, sentence, re.IGNORECASE)):
@@ -115,5 +117,23 @@ def best_threshold(scores: np.ndarray, labels: np.ndarray) -> float:
     covariance = below * positives - len(scores) * np.cumsum(labels)
     spread = np.sqrt(below * above * positives * (len(scores) - positives))
     correlation = np.divide(covariance, spread, out=np.zeros(len(scores)), where=spread > 0)
-    correlation[:-1][scores[:-1] == scores[1:]] = -np.inf  # no threshold can part equal scores
+    correlation[:-1][scores[:-1] == scores[1:]] = -np.inf  # no threshold can separate equal scores
     return float(scores[correlation.argmax()])
+
+
+def zero_shot_splits(data: TaskData, split: str | None, max_examples: int | None) -> tuple[Split, Split | None]:
+    """Return the split to score, and the training split if the rule needs one to set its threshold."""
+    task = data.task
+    if task.zero_shot is None:
+        known = [name for name in builtin_recipes("task") if find_task(name).zero_shot]
+        raise UsageError(f"{task.display_name} has no zero-shot rule. These have: {', '.join(known)}.")
+    scored = data.split(split or task.report_split, max_examples)
+    if not scored.is_labelled:
+        raise UsageError(
+            f"The {scored.name} split of {task.display_name} has no labels. Use --split {task.report_split}."
+        )
+    if task.zero_shot.rule != "threshold":
+        return scored, None
+    if scored.name == "train":
+        raise UsageError(f"The threshold of {task.display_name} is set on train, so train cannot be the scored split.")
+    return scored, data.split("train", max_examples)

@@ -1,208 +1,132 @@
-"""How long a study's runs take: their FLOPs, at this machine's speed."""
+"""Estimate a study's time, print its plan, and choose the cap on training examples for `--minutes`."""
 
 import logging
 import math
-import random
-import time
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import cached_property
+import statistics
+from bisect import bisect_right
 from pathlib import Path
 
-import torch
-
-from gptcli.data.tasks.batches import TaskBatches
-from gptcli.data.tasks.examples import Example
-from gptcli.data.tasks.inputs import Inputs
-from gptcli.data.tasks.splits import Split
-from gptcli.data.tokenizer import Tokenizer
-from gptcli.jobs.evaluate_language_model import zero_shot_splits
-from gptcli.jobs.finetune_plan import splits_for
-from gptcli.model import GptcliConfig, GptcliForSequenceClassification
-from gptcli.model.weights.lora import add_lora
-from gptcli.scoring.predictions import Predictor
-from gptcli.settings import FinetuneSettings
-from gptcli.studies.plan import Cell, Plan
-from gptcli.studies.work import Pretraining
-from gptcli.system.hardware import Hardware
-from gptcli.training import cost
+from gptcli.errors import UsageError
+from gptcli.jobs.pretrain import PretrainPlan
+from gptcli.runs.configs import count_parameters
+from gptcli.studies.cell import Cell
+from gptcli.studies.expand import Experiment
+from gptcli.training.estimate import Estimator
+from gptcli.training.finetune_plan import FinetunePlan
 
 log = logging.getLogger(__name__)
 
-_CHARS_PER_TOKEN = 3.7
-_SECONDS_PER_RUN = 1.2  # for its metrics, picture and files
-_BYTES_SAVED_PER_SECOND = 1.5e8
-_PROBE_LENGTHS, _PROBE_EXAMPLES = range(16, 49), 3200
-_PROBE_SECONDS = 3  # a shared machine's speed wavers by a quarter from one second to the next
+_SECONDS_PER_RUN = 1.2  # for its metrics, plot and files
+_SAMPLE_SIZE = 200  # examples whose length is measured
 
 
-@dataclass(frozen=True)
-class Cost:
-    flops: float
-    seconds: float
+class StudyEstimator(Estimator):
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment.hardware)
+        self._tokens: dict[Cell, float] = {}
+
+    def seconds(self, cell: Cell, cap: float = math.inf) -> float:
+        """Return the time of a cell, with at most `cap` training examples."""
+        plan, config = cell.plan, cell.model.config
+        assert plan is not None
+        if isinstance(plan, PretrainPlan):
+            settings = plan.settings
+            by_epochs = (settings.epochs or 0) * plan.corpus.size_bytes / _bytes_per_token(cell) / settings.context
+            sequences = (settings.steps or 0) * settings.batch_size or by_epochs
+            return _SECONDS_PER_RUN + 3 * sequences * self.forward_seconds(config, settings.context, True)
+        if cell not in self._tokens:
+            examples = plan.scored[0].examples
+            texts = [" ".join([*e.texts, *e.choices]) for e in examples[:: len(examples) // _SAMPLE_SIZE + 1]]
+            lengths = [min(len(text.encode()) / _bytes_per_token(cell) + 3, config.n_positions) for text in texts]
+            self._tokens[cell] = statistics.fmean(lengths) * (2 if cell.task.format == "similarity" else 1)
+        train = int(min(len(plan.train.examples), cap)) if plan.train else 0
+        scored = sum(min(len(s.examples), train) if s.name == "train" else len(s.examples) for s in plan.scored)
+        if isinstance(plan, FinetunePlan):
+            return _SECONDS_PER_RUN + self.finetuning_seconds(config, plan.settings, self._tokens[cell], train, scored)
+        return _SECONDS_PER_RUN + (train + scored) * self.forward_seconds(config, self._tokens[cell], False)
 
 
-@dataclass(frozen=True)
-class Speed:
-    """Of one model: FLOPs a second, and the seconds that do not depend on the tokens."""
-
-    training: float
-    scoring: float
-    each_update: float = 0.0
-    each_run: float = _SECONDS_PER_RUN
+def _bytes_per_token(cell: Cell) -> float:
+    """Approximate BPE on English: one byte for a vocabulary of 256, three for 4,096 and 4.4 for 40,000."""
+    return max(0.45 * (math.log2(cell.model.config.vocab_size) - 5.5), 1)
 
 
-class Estimator:
-    """With `times_updates`, it measures each model by a few real updates. Without, it goes by the matrix product."""
-
-    def __init__(self, hardware: Hardware, times_updates: bool = False) -> None:
-        self._hardware, self._times_updates = hardware, times_updates
-        self._speeds: dict[object, Speed] = {}
-        self._tokens_per_second: dict[str, float] = {}
-        self._lengths: dict[object, tuple[float, float]] = {}
-
-    @cached_property
-    def _peak(self) -> float:
-        return cost.matmul_flops_per_second(self._hardware)
-
-    def pretraining(self, work: Pretraining, config: GptcliConfig) -> Cost:
-        settings = work.plan.settings
-        by_epochs = (settings.epochs or 0) * work.plan.corpus.size_bytes / _CHARS_PER_TOKEN
-        tokens = (settings.steps or 0) * settings.batch_size * settings.context or by_epochs
-        flops = 3 * tokens * cost.forward_flops(config, settings.context, True)
-        if not self._times_updates:
-            return Cost(flops, _SECONDS_PER_RUN + flops / self._speed(config, None).training)
-        key = settings.model_dump_json(exclude={"seed"})
-        if key not in self._tokens_per_second:
-            measured = cost.pretraining_tokens_per_second(config, settings, self._hardware, _PROBE_SECONDS)
-            self._tokens_per_second[key] = measured
-        return Cost(flops, tokens / self._tokens_per_second[key])
-
-    def cell(self, cell: Cell, train_examples: int | None = None) -> Cost:
-        """`train_examples` asks what the cell would cost with at most that many."""
-        settings, speed = cell.settings, self._speed(cell.start.config, cell.settings.lora)
-        if cell.study.zero_shot:
-            splits = filter(None, zero_shot_splits(cell.task.data, cell.splits[0], settings.max_examples))
-            flops = sum(len(split.examples) * self._flops(split, cell, False) for split in splits)
-            return Cost(flops, speed.each_run + flops / speed.scoring)
-
-        train, *scored = splits_for(cell.task.data, settings)
-        examples = min(len(train.examples), train_examples or len(train.examples))
-        steps_per_epoch = math.ceil(examples / settings.batch_size)
-        epochs = min(filter(None, [settings.epochs, (settings.steps or 0) / steps_per_epoch]))
-        training = 3 * epochs * examples * self._flops(train, cell, settings.lm_coef > 0)
-        scoring, looks_at_dev = 0.0, math.ceil(epochs) if settings.keep_best else 0
-        for split in [*scored, *scored[:1] * looks_at_dev]:
-            count = min(len(split.examples), examples) if split.name == "train" else len(split.examples)
-            scoring += count * self._flops(split, cell, False)
-        fixed = speed.each_run + epochs * steps_per_epoch * speed.each_update
-        return Cost(training + scoring, fixed + training / speed.training + scoring / speed.scoring)
-
-    def _flops(self, split: Split, cell: Cell, predicts_tokens: bool) -> float:
-        """Return the FLOPs of one example's forward pass."""
-        key = (split.fingerprint, id(cell.start), cell.settings.max_length)
-        if key not in self._lengths:
-            self._lengths[key] = _length_and_copies(split, cell, self._tokenizer(cell))
-        length, copies = self._lengths[key]
-        return copies * length * cost.forward_flops(cell.start.config, length, predicts_tokens)
-
-    def _tokenizer(self, cell: Cell) -> Tokenizer | None:
-        """A small vocabulary makes a text a third longer than the guess, so a measurement learns the real one."""
-        if cell.start.given:
-            return cell.start.given.tokenizer
-        return cell.start.pretraining.tokenizer() if cell.start.pretraining and self._times_updates else None
-
-    def _speed(self, config: GptcliConfig, lora: int | None) -> Speed:
-        if not self._times_updates:
-            rate = self._peak * cost.rough_share_of_peak(config, self._hardware)
-            return Speed(rate, rate)
-        key = (config.shape_in_words, config.vocab_size, lora)
-        if key not in self._speeds:
-            self._speeds[key] = _measure(config, lora, self._hardware)
-        return self._speeds[key]
+def announce(experiment: Experiment) -> float:
+    """Log what is left to run, and return its estimated time in seconds."""
+    estimator, request = StudyEstimator(experiment), experiment.request
+    log.info(f"Scale {Path(str(request.scale)).stem}. {experiment.scale.description}")
+    for model in {cell.model.name: cell.model for cell in experiment.models if cell.job is None}.values():
+        log.info(model.describe())
+    left = {cell: estimator.seconds(cell) for cell in experiment.runs() if not cell.is_done}
+    lines: dict[str, list[float]] = {}
+    for cell, seconds in left.items():
+        if cell.job == "pretrain":
+            corpus = ", ".join(cell.arguments["corpus"]) or "the built-in text"
+            action = f"Pretrain a new model on {corpus} for {cell.variant.display_name}"
+            if cell.variant.model:
+                action += f" (in place of {cell.variant.model}, whose weights are not used)"
+        else:
+            action = f"Fine-tune on {cell.task.display_name}"
+            action = action if cell.job == "finetune" else f"Score {cell.task.display_name} zero-shot"
+        lines.setdefault(action, []).append(seconds)
+    for action, times in lines.items():
+        log.info(f"  {action}: {format_count(len(times), 'run')}, {format_duration(sum(times))}")
+    for line in dict.fromkeys(f"{m.variant.display_name} {m.unavailable}." for m in experiment.models if m.unavailable):
+        log.info(f"  Left out: {line}")
+    for caveat in lstm_caveats(experiment.models):
+        log.info(caveat)
+    unused = [c.task for c in experiment.task_cells() if c.data and c.data.test_labels and "test" not in c.splits]
+    if names := ", ".join(dict.fromkeys(task.display_name for task in unused)):
+        log.info(f"You have test labels for {names}. To score them beside the paper's, add --splits dev,test.")
+    total = sum(left.values())
+    time = f" Estimated time: {format_duration(total)}." if left else ""
+    log.info(f"{format_count(len(left), 'run')} to do.{time}")
+    return total
 
 
-def _length_and_copies(split: Split, cell: Cell, tokenizer: Tokenizer | None) -> tuple[float, float]:
-    config = cell.start.config
-    texts = [" ".join([*e.texts, *e.choices]) for e in split.examples[:: max(len(split.examples) // 200, 1)]]
-    sizes = list(map(len, tokenizer.encode(texts))) if tokenizer else [len(t) / _CHARS_PER_TOKEN for t in texts]
-    lengths = [min(size + 3, cell.settings.max_length, config.n_positions) for size in sizes]
-    copies = 2 if cell.task.data.task.format == "similarity" else 1
-    if config.backbone == "lstm":
-        copies = len(split.examples[0].choices) or copies
-    return sum(lengths) / len(lengths), copies
+def lstm_caveats(models: list[Cell]) -> list[str]:
+    """Say, if an LSTM is compared with a Transformer, that the paper's finding rests on far more text and compute."""
+    sizes = {m.model.config.backbone: count_parameters(m.model.config) for m in models[::-1] if not m.unavailable}
+    if not {"lstm", "transformer"} <= sizes.keys():
+        return []
+    return [
+        f"The Transformer has {sizes['transformer']:,} parameters and the LSTM {sizes['lstm']:,}. The paper's finding "
+        "that the Transformer beats the LSTM needs much text and compute, so do not expect it from a small run. The "
+        "paper trained 117 million parameters for 100 epochs on over 7,000 books, or about a billion words."
+    ]
 
 
-def _measure(shape: GptcliConfig, lora: int | None, hardware: Hardware) -> Speed:
-    """Time a new model of this shape on one invented example and on a batch, which tells the fixed cost apart."""
-    began, tokenizer = time.perf_counter(), Tokenizer.learn([], 257).with_task_tokens()
-    settings = FinetuneSettings()
-    body = {key: getattr(shape, key) for key in GptcliConfig.__annotations__ if key != "class_weights"}
-    body |= {"vocab_size": max(shape.vocab_size, tokenizer.size), "task_format": "classification", "num_labels": 2}
-    model = GptcliForSequenceClassification(GptcliConfig(**body))
-    if lora:
-        add_lora(model, lora, tokenizer.task_ids)
-    seconds_to_save = 4 * model.num_parameters(only_trainable=True) / _BYTES_SAVED_PER_SECOND
-    each_run = _SECONDS_PER_RUN + time.perf_counter() - began + seconds_to_save
+def choose_cap(experiment: Experiment, minutes: float) -> int | None:
+    """Return the most training examples for each run that fit in the time, or None if all of them fit."""
+    estimator, runs = StudyEstimator(experiment), experiment.runs()
+    sizes = [len(cell.plan.train.examples) for cell in runs if isinstance(cell.plan, FinetunePlan)]
+    if not sizes:
+        raise UsageError("--minutes caps the training examples, and this study fine-tunes nothing. Use --steps.")
+    runs = [cell for cell in runs if cell.job == "finetune" or not cell.is_done]
+    devices = experiment.request.workers if experiment.hardware.device.type == "cuda" else 1
 
-    # As in real training, each update has a new shape, which costs a narrow model a sixth of its speed.
-    lengths = [min(size, shape.n_positions) for size in random.Random(0).choices(_PROBE_LENGTHS, k=_PROBE_EXAMPLES)]
-    length = sum(lengths) / len(lengths)
-    examples = [Example(("a" * (size - 2),)) for size in lengths]
-    inputs = Inputs(examples, "classification", tokenizer, shape.n_positions)
-    shares = model.transformer.can_share_prefixes
-    batches = TaskBatches(inputs, torch.zeros(len(examples), dtype=torch.long), settings.batch_size, 0, 0.5, shares)
-    for_one = cost.seconds_per_update(model, replace(batches, batch_size=1), settings, hardware, _PROBE_SECONDS / 3)
-    for_batch = cost.seconds_per_update(model, batches, settings, hardware, _PROBE_SECONDS)
-    per_example = max(for_batch - for_one, for_batch / 10) / (settings.batch_size - 1)
+    def minutes_with(cap: int) -> float:
+        return sum(estimator.seconds(cell, cap if cell.job == "finetune" else math.inf) for cell in runs) / 60 / devices
 
-    many = examples[: settings.batch_size * math.ceil(_PROBE_SECONDS / for_batch)]
-    began = time.perf_counter()
-    Predictor(model, tokenizer, shape.n_positions, hardware)(many)
-    scoring = sum(lengths[: len(many)]) * cost.forward_flops(shape, length, False) / (time.perf_counter() - began)
-    training = 3 * length * cost.forward_flops(shape, length, True) / per_example
-    return Speed(training, scoring, max(for_one - per_example, 0), each_run)
+    cap = bisect_right(range(1, max(sizes) + 1), minutes, key=minutes_with)
+    fewest = min(max(study.least_train_examples for study in experiment.studies), max(sizes))
+    if cap < fewest:
+        raise UsageError(
+            f"--minutes {minutes:g} is too short to settle anything. With {fewest:,} training examples for each run, "
+            f"this study needs --minutes {math.ceil(1.1 * minutes_with(fewest))} here. "
+            "Give it that long, or run less of it with --tasks or --seeds."
+        )
+    varied = {key for study in experiment.studies for key in study.varied_keys}
+    if cap < max(sizes) and varied & {"max_train_examples", "max_examples"}:
+        raise UsageError("--minutes would cap the number of examples, which this study varies. Leave that flag out.")
+    return cap if cap < max(sizes) else None
 
 
-def announce(plan: Plan) -> float:
-    """Log the cells with their estimated times, and return the total."""
-    estimator, cells = Estimator(plan.place.hardware), plan.cells()
-    costs: dict[object, Cost] = {}
-    done: dict[object, float] = {}
-    lines: dict[str, list[object]] = {}
-    for model in plan.models():
-        source, title = model.start.pretraining, f"{model.study.name}: {model.variant.display_name}"
-        is_new = bool(source and source.folder not in costs and source.result() is None)
-        if source and is_new:
-            costs[source.folder] = estimator.pretraining(source, model.start.config)
-        if model.start.why_unavailable:
-            lines[f"{title} {model.start.why_unavailable}"] = []
-        elif source and (is_new or model.is_scored):
-            title = title if model.is_scored else f"pretraining: {source.folder.name}"
-            lines.setdefault(title, []).append(source.folder if is_new else None)
-    for cell in cells:
-        title = f"{cell.study.name}: {cell.variant.display_name}"
-        if cell.start.why_unavailable:
-            continue
-        key = cell.work.folder if cell.work else cell.run_key
-        is_new = key not in costs and not (cell.work and cell.work.result())
-        if is_new:
-            costs[key] = estimator.cell(cell)
-        elif plan.choice and key not in costs:
-            done[key] = estimator.cell(cell).seconds
-        lines.setdefault(f"{title}, {cell.task.data.task.display_name}", []).append(key if is_new else None)
-    if plan.choice and costs:  # its time was measured, and these are only its shares
-        whole = sum(one.seconds for one in costs.values()) + sum(done.values())
-        costs = {key: Cost(one.flops, one.seconds * plan.choice.seconds / whole) for key, one in costs.items()}
-    log.info(f"Scale {Path(plan.scale_name).stem}: {plan.sources.scale.description}")
-    for title, keys in lines.items():
-        new = [costs[key].seconds for key in keys if key is not None]
-        todo = f"{len(new)} to run, {as_time(sum(new))}" if new else "done or shared"
-        log.info(f"  {title}" + (f" ({todo})" if keys else ""))
-    seconds, flops = sum(one.seconds for one in costs.values()), sum(one.flops for one in costs.values())
-    log.info(f"{len(costs)} runs to do, {flops:.1e} FLOPs. Estimated time here, roughly: {as_time(seconds)}.")
-    return seconds
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def as_time(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def format_duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.1f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else format_count(round(seconds), "second")

@@ -1,7 +1,8 @@
-"""Studies and scales as records. docs/reproducing.md describes each key."""
+"""What a user asks of `ablate`: study files, scales and arguments. docs/experiments.md describes each key."""
 
 import math
 import re
+import time
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,14 +10,66 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gptcli.data.tasks.examples import FileFlags
-from gptcli.data.tasks.recipe import Task
+from gptcli.data.tasks.recipe import Task, find_task
+from gptcli.data.user.task import name_of_file
 from gptcli.errors import UsageError, suggest
 from gptcli.metrics import METRICS
-from gptcli.records import Many, Recipe, Record, as_list, find_recipe, match_name, read_recipe, recipes_root
+from gptcli.records import Many, Recipe, Record, as_list, find_recipe, match_name, read_recipe, recipes_root, validate
 from gptcli.results import can_be_averaged, mean_of_all
-from gptcli.settings import Execution, FinetuneSettings, PretrainSettings
+from gptcli.runs import legacy
+from gptcli.settings import Execution, FinetuneSettings, Names, PretrainSettings, require_known
 
-MOST_SEEDS = _MOST_VARIANTS = 1000
+MAX_SEEDS = _MAX_VARIANTS = 1000
+STUDY_FORMAT_VERSION = 2
+
+
+class StudyRequest(Record):
+    """The arguments of `ablate`."""
+
+    studies: Many = []
+    scale: str | None = None
+    model: str | Path | None = None
+    corpus: Many = []
+    data: str | Path | None = None
+    tasks: Names = []
+    splits: Names = []
+    seeds: int | None = Field(None, ge=1, le=MAX_SEEDS)
+    minutes: float | None = Field(None, gt=0, le=10**6)
+    workers: int = Field(1, ge=1, le=256)
+    preset: str | Path | None = None
+    keep_weights: bool = False
+    dry_run: bool = False
+    rerun: bool = False
+    out: Path = Path("runs/ablate")
+    settings: dict[str, Any] = {}
+    version: int = Field(STUDY_FORMAT_VERSION, exclude=True)  # of the format whose defaults apply
+    began: float = Field(default_factory=time.time, exclude=True)
+
+    @classmethod
+    def of_flags(cls, flags: dict[str, Any]) -> Self:
+        own = {key: flags[key] for key, field in cls.model_fields.items() if key in flags and not field.exclude}
+        return validate(cls, own | {"settings": {key: flags[key] for key in flags if key not in own}}, "Option")
+
+    @property
+    def report_folder(self) -> Path:
+        """The folder of this request's own report, which is named after its studies and any model."""
+        names = [Path(study).stem for study in self.studies or ["table5"]] + [Path(self.model or "").name]
+        return self.out / "reports" / re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.")[:80]
+
+    def settings_by_stage(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Sort the settings into those of pretraining and those of fine-tuning."""
+        for_pretraining, for_finetuning = {}, {}
+        for key, value in ({"save_weights": self.keep_weights} | self.settings).items():
+            name = key.removeprefix("pretraining.")
+            require_known([name], *([PretrainSettings] if name != key else []))
+            is_for_both = key == "steps" or key in Execution.model_fields
+            if key == "seed":
+                raise UsageError("A study takes --seeds N, and runs the seeds 0 to N-1.")
+            if is_for_both or key in FinetuneSettings.model_fields:
+                for_finetuning[key] = value
+            if is_for_both or key not in FinetuneSettings.model_fields:
+                for_pretraining[name] = self.settings.get(f"pretraining.{name}", value)
+        return for_pretraining, for_finetuning
 
 
 class OwnFiles(FileFlags):
@@ -35,7 +88,7 @@ class Variant(Record):
     settings: dict[str, Any] = {}
     pretraining: dict[str, Any] = {}
     paper: Literal["tasks"] | dict[str, float] = {}  # "tasks": the scores in the tasks' own recipes
-    paper_average: float | None = None  # as published, which rounding sets apart from the mean of those scores
+    paper_average: float | None = None  # as published: rounding makes it differ from the mean of those scores
     _chosen: dict[str, Any] = {}  # its values of `vary`
 
     @property
@@ -52,7 +105,7 @@ class Variant(Record):
         return sources | self.settings | {f"pretraining.{key}": value for key, value in self.pretraining.items()}
 
     def changed_by(self, chosen: dict[str, Any]) -> Self:
-        """Sort one combination of `vary` into this variant's fields. The paper's scores are then another's."""
+        """Apply one combination of the values of `vary`. The paper's scores then no longer describe the variant."""
         changes: dict[str, Any] = {"settings": dict(self.settings), "pretraining": dict(self.pretraining)}
         for key, value in chosen.items():
             if key in ("model", "corpus"):
@@ -69,7 +122,7 @@ class Claim(Record):
     better: str  # a variant's name, or first or last
     worse: str
     tasks: list[str] = []
-    least_train_examples: int = Field(0, ge=0)  # runs on fewer are not what the claim is about
+    least_train_examples: int = Field(0, ge=0)  # with fewer, the claim gets no verdict
 
     def covers(self, task: str) -> bool:
         return not self.tasks or match_name(task, self.tasks) is not None
@@ -84,8 +137,8 @@ class Study(Recipe):
     pretraining: dict[str, Any] = {}
     variants: list[Variant] = Field([Variant(name="default")], min_length=1)
     vary: dict[str, list[Any] | Literal["all"]] = {}
-    seeds: int | None = Field(None, ge=1, le=MOST_SEEDS)
-    least_train_examples: int = Field(500, ge=1)  # with fewer, --minutes takes fewer tasks
+    seeds: int | None = Field(None, ge=1, le=MAX_SEEDS)
+    least_train_examples: int = Field(500, ge=1)  # --minutes refuses a time that allows fewer
     splits: list[str] = []  # by default each task's report_split
     zero_shot: bool = False
     average: bool = False
@@ -96,7 +149,7 @@ class Study(Recipe):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.is_run_itself and not self.include:
+        if not self.has_own_runs and not self.include:
             raise ValueError("a study needs tasks, variants or vary, or other studies to include")
         if any(values == [] or (values == "all" and key != "transfer_layers") for key, values in self.vary.items()):
             raise ValueError("each key of vary takes a list of values, and only transfer_layers takes all")
@@ -113,13 +166,13 @@ class Study(Recipe):
         if self.figure not in (None, "updates", "curves") and self.swept_key is None:
             advice = suggest(self.figure, [*self.varied_keys, "curves"])
             raise ValueError(f'the figure "{self.figure}" is not a setting that is varied. {advice}')
-        for key in self.keys if self.is_run_itself else []:
+        for key in self.keys if self.has_own_runs else []:
             _check_key(key, has_tasks=bool(self.tasks))
         return self
 
     @property
-    def is_run_itself(self) -> bool:
-        """A study that only includes others is not."""
+    def has_own_runs(self) -> bool:
+        """Tell whether the study has runs of its own, rather than only including other studies."""
         has_rows = self.vary or self.pretraining or "variants" in self.model_fields_set
         return bool(self.tasks or (has_rows and not self.include))
 
@@ -142,7 +195,7 @@ class Study(Recipe):
         return numeric[0] if len(numeric) == 1 else None
 
     def place_in_sweep(self, variant: Variant, key: str) -> tuple[str, str]:
-        """Return what else tells a variant from the others, and its value of `key`, as the study spells it."""
+        """Return the label of a variant's line in a plot against `key`, and its value of `key`."""
         if key not in self.vary:
             changes = [f"{other}={value}" for other, value in variant.changes.items() if other != key]
             return ", ".join(changes), str(variant.changes.get(key, "default"))
@@ -152,7 +205,7 @@ class Study(Recipe):
 
     @property
     def comparisons(self) -> list[Claim]:
-        """Without claims, each fine-tuned or pretrained variant is set against the first."""
+        """Return the claims to test. By default, each variant is compared with the first."""
         if self.claims or self.zero_shot:
             return self.claims
         first, *others = self.variants
@@ -181,11 +234,11 @@ class Study(Recipe):
         names += [name for variant in self.variants for name in (variant.model, *variant.corpus) if name]
         self._paths = {name: str(folder / name) for name in names if (folder / name).exists()}
 
-    def spread(self, layers: int) -> Self:
+    def expanded(self, layers: int) -> Self:
         """Return the study with `vary` multiplied out into variants, for a model of so many layers."""
         values = [range(layers + 1) if listed == "all" else listed for listed in self.vary.values()]
-        if len(self.variants) * math.prod(map(len, values)) > _MOST_VARIANTS:
-            raise UsageError(f"{self.name} varies into more than the limit of {_MOST_VARIANTS:,} variants.")
+        if len(self.variants) * math.prod(map(len, values)) > _MAX_VARIANTS:
+            raise UsageError(f"{self.name} varies into more than the limit of {_MAX_VARIANTS:,} variants.")
         combinations = [dict(zip(self.vary, combination, strict=True)) for combination in product(*values)]
         variants = [self._varied(variant, chosen) for variant in self.variants for chosen in combinations]
         names = {"first": variants[0].name, "last": variants[-1].name} | {one.name: one.name for one in variants}
@@ -237,14 +290,51 @@ class Scale(Recipe):
     pretraining: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     tasks: list[str] = []  # if given, these stand for every study's tasks, and the default corpus is the built-in text
-    seeds: int = Field(1, ge=1, le=MOST_SEEDS)
+    seeds: int = Field(1, ge=1, le=MAX_SEEDS)
 
 
-def find_scale(name: str) -> Scale:
+def find_scale(name: str, request: StudyRequest) -> Scale:
     known = {path.stem: path for path in sorted((recipes_root() / "studies" / "scales").glob("*.yaml"))}
     if name not in known and not Path(name).is_file():
         raise UsageError(f'There is no scale "{name}". {suggest(name, known)}')
-    return read_recipe(Scale, known.get(name, Path(name)))
+    scale = read_recipe(Scale, known.get(name, Path(name)))
+    scale = scale.model_copy(update=legacy.VERSION_1_SCALES.get(name) if request.version == 1 else None)
+    return scale.model_copy(update={"preset": request.preset or scale.preset})
+
+
+def choose_tasks(studies: list[Study], scale: Scale, request: StudyRequest) -> list[Study]:
+    """Apply --tasks and --splits. --tasks narrows the studies, and a task that none of them lists is added to each."""
+
+    def name_of(task: str | OwnFiles) -> str:
+        return find_task(task).name if isinstance(task, str) else task.name or name_of_file(Path(task.train))
+
+    own_names = {name_of(task) for study in studies for task in study.tasks}
+    wanted = {name if name in own_names else find_task(name).name: name for name in request.tasks}
+    chosen = []
+    for study in studies:
+        tasks = study.tasks
+        if wanted:
+            extra = [task for name, task in wanted.items() if name not in own_names]
+            tasks = [task for task in tasks if name_of(task) in wanted]
+            tasks += [task for task in extra if not study.zero_shot or find_task(task).zero_shot]
+        elif tasks and scale.tasks and all(isinstance(task, str) and not Path(task).suffix for task in tasks):
+            tasks = list(scale.tasks)
+        if len(set(map(name_of, tasks))) < len(tasks):
+            raise UsageError(f"Two tasks of {study.name} have the same name. Rename one of them.")
+        changes: dict[str, Any] = {"tasks": tasks, "splits": request.splits or study.splits}
+        if tasks != study.tasks and "variants" in study.model_fields_set:  # the paper's averages are over all its tasks
+            changes["variants"] = [variant.model_copy(update={"paper_average": None}) for variant in study.variants]
+        if tasks or not study.tasks:
+            chosen.append(study.model_copy(update=changes))
+    if not chosen:
+        raise UsageError(f"None of the tasks {', '.join(request.tasks)} has a zero-shot rule.")
+    if not all(study.tasks for study in chosen) and "pretraining.seed" in request.settings:
+        raise UsageError("A study without tasks takes --seeds N, and pretrains with the seeds 0 to N-1.")
+    for key, value in request.settings.items():
+        if key in FinetuneSettings.model_fields and key != "steps" and not any(study.tasks for study in chosen):
+            hint = f"--set pretraining.{key}={value}" if key in PretrainSettings.model_fields else "--tasks"
+            raise UsageError(f"{key} would apply to fine-tuning, and this study has no tasks. Use {hint}.")
+    return chosen
 
 
 def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]:
@@ -256,7 +346,7 @@ def find_studies(names: list[str], within: tuple[Path, ...] = ()) -> list[Study]
             raise UsageError(f"The study {path} includes itself.")
         study = read_recipe(Study, path)
         found = find_studies([_beside(path, other) for other in study.include], (*within, path.resolve()))
-        if study.is_run_itself:
+        if study.has_own_runs:
             tasks = [_task_beside(path, task) for task in study.tasks]
             scale = study.scale and _beside(path, study.scale)
             placed = study.model_copy(update={"name": study.name or path.stem, "tasks": tasks, "scale": scale})

@@ -1,4 +1,4 @@
-"""Files: writes that a crash cannot leave half done, fingerprints, the cache, and what makes up a stored model."""
+"""File helpers: atomic writes, fingerprints and checksums, the cache folder, and the files of a stored model."""
 
 import errno
 import glob
@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from gptcli.errors import RunError, UsageError
 from gptcli.system.windows import rename
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # The file that marks a tokenizer as present comes last, so that a download which was cut short never looks whole.
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.json")
@@ -38,7 +38,7 @@ def flush_to_disk(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    """Write a file atomically: yield a scratch path that replaces `path` only if the block succeeds."""
     _remove_leftovers(path)
     scratch = path.with_name(f".{os.getpid()}-{uuid.uuid4().hex[:4]}.partial.{path.name}")
     try:
@@ -46,7 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
         flush_to_disk(scratch)
         rename(scratch, path)
     except OSError as error:
-        if error.errno in _NO_ROOM:
+        if error.errno in _DISK_FULL:
             error.filename = str(path)  # a failed write names no file by itself
         raise
     finally:
@@ -54,7 +54,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _remove_leftovers(path: Path) -> None:
-    """A killed process cannot remove its scratch file, so the next one to write `path` does."""
+    """Remove the scratch files that killed processes left while they were writing `path`."""
     for scratch in path.parent.glob(f".*.partial.{glob.escape(path.name)}"):
         writer = scratch.name[1:].partition("-")[0]
         if not (writer.isdecimal() and psutil.pid_exists(int(writer))):
@@ -74,7 +74,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 
 def seal_files(scratch: Path) -> None:
-    """Make the files of a scratch folder ready to be moved into place."""
+    """Give the files of a scratch folder the usual permissions and flush them, before they are moved into place."""
     usual_mode = scratch.stat().st_mode & 0o666
     for file in filter(Path.is_file, scratch.rglob("*")):
         file.chmod(usual_mode)  # safetensors writes for the owner alone
@@ -82,14 +82,14 @@ def seal_files(scratch: Path) -> None:
 
 
 @contextmanager
-def naming_failed_writes(folder: Path, way_out: str, unnamed: str = "") -> Iterator[None]:
-    """Name the file as it would have been called in `folder`. `unnamed` is for an error that does not say which."""
+def naming_failed_writes(folder: Path, hint: str, unnamed: str = "") -> Iterator[None]:
+    """Turn a failed write into a RunError that names the file in `folder`, or `unnamed` if the error names none."""
     try:
         yield
     except (OSError, SafetensorError) as error:
         file = folder / Path(getattr(error, "filename", None) or unnamed).name
         cause = getattr(error, "strerror", None) or error
-        raise RunError(f"Cannot write {file}: {cause}. Free some disk space, {way_out}.") from error
+        raise RunError(f"Cannot write {file}: {cause}. Free some disk space, {hint}.") from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -143,7 +143,7 @@ def file_fingerprint(path: Path) -> str:
 
 
 def cache_folder(kind: str) -> Path:
-    """Return a folder for what can be made again: under GPTCLI_CACHE, or else beside Hugging Face's cache."""
+    """Return a subfolder of gptcli's cache, which is GPTCLI_CACHE, or else a folder in Hugging Face's cache."""
     default_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     root = os.environ.get("GPTCLI_CACHE") or Path(os.environ.get("HF_HOME") or default_home) / "gptcli"
     folder = Path(root).expanduser() / kind

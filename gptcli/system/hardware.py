@@ -1,10 +1,11 @@
-"""The device, the precision, and the other processes of a run."""
+"""Choose the device and the precision, and communicate between the processes of a distributed run."""
 
 import atexit
 import copy
 import logging
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -30,7 +31,7 @@ _UNSUPPORTED_PLUGINS = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG"
 
 
 class Hardware:
-    """One process's view of the machine or cluster. Alone, every collective method does the obvious thing."""
+    """This process's device, precision and rank. The collective methods also work with a single process."""
 
     def __init__(self, device: str = "auto", precision: str = "auto") -> None:
         _refuse_unsupported_launch()
@@ -48,7 +49,7 @@ class Hardware:
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
         self.precision = _choose_precision(precision, self.device)
-        # A precision that nobody named gives way to fp32 for a model that it does not suit: see scoring/precision.py.
+        # Unless the user named the precision, a model that it would ruin runs in fp32: see scoring/precision.py.
         self.is_precision_named = precision != "auto" or os.environ.get("ACCELERATE_MIXED_PRECISION") in _DTYPES
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("highest")  # not TF32, which rounds as fp16 does
@@ -86,7 +87,7 @@ class Hardware:
                 state._shared_state.update(values)
 
     def alone(self) -> "Hardware":
-        """Return this device, for work that the other processes take no part in."""
+        """Return a single-process copy, for work that the other processes take no part in."""
         alone = copy.copy(self)
         alone.rank, alone.processes = 0, 1
         return alone
@@ -97,12 +98,13 @@ class Hardware:
         return other
 
     def plain(self) -> "Hardware":
-        """Return the CPU, alone and in fp32, to compare others with."""
+        """Return the reference that other hardware is compared with: one process on the CPU, in fp32."""
         plain = self.alone()
         plain.device, plain.precision = torch.device("cpu"), "fp32"
         return plain
 
     def place(self, model: Model) -> Model:
+        """Move a model to the device, or refuse one that cannot fit there."""
         if self.device.type != "cpu":  # the host's memory was checked before the weights were read
             parameters = sum(parameter.numel() for parameter in model.parameters())
             bytes_each = 4 if self.precision == "fp32" else 6  # a low precision adds a copy
@@ -110,7 +112,7 @@ class Hardware:
         return model.to(self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """For scoring and sampling. In training, the Accelerator sets the precision."""
+        """Return the autocast context for scoring and sampling. In training, the Accelerator sets the precision."""
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, _DTYPES[self.precision])
@@ -146,9 +148,9 @@ class Hardware:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Have a GPU add up in a fixed order. A CPU always does."""
+    """Make a GPU use deterministic kernels, which add up in a fixed order. A CPU always does."""
     if torch.backends.mps.is_available():  # it has no such kernel for the embeddings' gradient, and may refuse to run
-        log.warning("On a Mac, only --device cpu repeats bit for bit.")
+        log.warning("On a Mac, a run is exactly reproducible only with --device cpu.")
         yield
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -162,13 +164,14 @@ def deterministic_kernels() -> Iterator[None]:
 
 @cache
 def _patient_group() -> Any:
-    """A group for waiting while the main process prepares data, which may take hours. It still notices a death."""
+    """Return a process group that can wait hours while the main process prepares data, and still notices a crash."""
     atexit.register(dist.destroy_process_group)
     return dist.new_group(backend="gloo", timeout=timedelta(days=2))
 
 
 @contextmanager
 def meeting_other_processes() -> Iterator[None]:
+    """Report a failed collective operation as the death of another process."""
     try:
         yield
     except RuntimeError as error:
@@ -180,7 +183,7 @@ def _refuse_unsupported_launch() -> None:
     if os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp8":
         asked.append("fp8")
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") not in ("1", "auto"):
-        asked.append("gradient accumulation steps (--batch-size is already the whole update)")
+        asked.append("gradient accumulation steps (--batch-size is already the batch of a whole step)")
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
         asked.append("a dynamo backend (use --compile)")
     if asked:
@@ -193,14 +196,38 @@ def _refuse_unsupported_launch() -> None:
 def _choose_device(name: str) -> torch.device:
     is_present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     available = [kind for kind in is_present if is_present[kind]]
+    if name == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return torch.device("cpu")
     if name == "auto":
-        return torch.device(
-            "cpu" if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") else available[0]
-        )
-    available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if problem := _cuda_problem(0):
+            _warn_once(f"Using the CPU. {problem}")
+        return torch.device("cpu" if problem else available[0])
+    gpus = ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name in gpus and (problem := _cuda_problem(torch.device(name).index or 0)):
+        raise UsageError(problem)
+    available += gpus[1:]
     if name not in available:
-        raise UsageError(f'This machine has no device "{name}". For --device it has: auto, {", ".join(available)}.')
+        raise UsageError(f'This machine has no device "{name}". Choose --device from: auto, {", ".join(available)}.')
     return torch.device(name)
+
+
+def _cuda_problem(index: int) -> str | None:
+    """Explain why this build of torch cannot use an NVIDIA GPU that is present. torch itself only warns."""
+    if not torch.version.cuda or not torch.cuda.device_count():  # the count works even if the driver is too old
+        return None
+    hint = "PyTorch's cu126 build supports older drivers and GPUs. To install it, see pytorch.org/get-started."
+    if not torch.cuda.is_available():
+        return f"This torch is built for CUDA {torch.version.cuda}, which the NVIDIA driver fails to start. {hint}"
+    major, minor = torch.cuda.get_device_capability(index)
+    oldest = min(map(int, re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))), default=0)
+    if 10 * major + minor < oldest:
+        return f"This torch needs a GPU of sm_{oldest} or later, and this GPU is sm_{major}{minor}. {hint}"
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _choose_precision(name: str, device: torch.device) -> str:

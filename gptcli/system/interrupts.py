@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal: a stop at once, or a request that the loop honours once it has saved."""
+"""Handle Ctrl-C, SIGTERM and a closed terminal: stop at once, or let the training loop save a checkpoint first."""
 
 import signal
 import threading
@@ -34,13 +34,13 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def stopping_at_once() -> Iterator[None]:
-    """Outside the loop there is nothing to save, so a signal only has to unwind the job."""
+    """Raise Interrupted on a signal. Outside the training loop there is nothing to save first."""
 
     def stop(number: int) -> None:
         if any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)):
             signal.signal(number, signal.SIG_DFL)  # an exception in the middle of torch's import aborts the process
             signal.raise_signal(number)
-        raise Interrupted("Stopped. The same command goes on from what was saved.", number)
+        raise Interrupted("Stopped. Run the same command to continue from what was saved.", number)
 
     with _handled_by(stop):
         yield
@@ -48,7 +48,7 @@ def stopping_at_once() -> Iterator[None]:
 
 @contextmanager
 def stopping_on_request() -> Iterator[StopRequest]:
-    """The first signal is only noted. A second Ctrl-C stops at once."""
+    """Record a signal as a request to stop, which the training loop polls. A second Ctrl-C stops at once."""
     request = StopRequest()
 
     def note(number: int) -> None:

@@ -1,4 +1,4 @@
-"""How much memory there is, what running out of it looks like, and keeping it once it is had."""
+"""Measure the available memory, recognise out-of-memory errors, and tune the allocator."""
 
 import ctypes
 import os
@@ -22,8 +22,8 @@ def available_bytes(device: torch.device) -> int:
     return min(psutil.virtual_memory().available, *cgroup_headroom()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def require_memory(parameters: int, bytes_each: int, device: torch.device, what: str, way_out: str) -> None:
-    """Refuse what cannot fit even with nothing else running."""
+def require_memory(parameters: int, bytes_each: int, device: torch.device, what: str, hint: str) -> None:
+    """Refuse a model that cannot fit in the device's memory even with nothing else running."""
     if device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -31,7 +31,7 @@ def require_memory(parameters: int, bytes_each: int, device: torch.device, what:
     if parameters * bytes_each > capacity:
         raise UsageError(
             f"{what} has {parameters:,} parameters, which need {parameters * bytes_each / 1e9:,.1f} GB here. "
-            f"The {'GPU' if device.type == 'cuda' else 'machine'} has {capacity / 1e9:,.1f} GB. {way_out}"
+            f"The {'GPU' if device.type == 'cuda' else 'machine'} has {capacity / 1e9:,.1f} GB. {hint}"
         )
 
 
@@ -52,21 +52,16 @@ def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), listing: Path = Path("/
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs: tuple[str, ...] = (
-        "out of memory",
-        "can't allocate memory",
-        "not enough memory",
-        "CUBLAS_STATUS_ALLOC_FAILED",
-    )
-    signs += ("Invalid buffer size",)  # MPS, of one tensor that is too large
+    signs = ["out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED"]
+    signs += ["Invalid buffer size"]  # MPS says this of one tensor that is too large
     is_refusal = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_refusal or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it hands each back, and every update pays for the page faults anew."""
-    # Flat batches bring ever new shapes, and a kernel is kept for each: a thousand by default, scattered over the heap.
+    """Have glibc reuse large blocks. By default it hands each back, and every step pays for the page faults anew."""
+    # oneDNN caches a kernel for each shape, a thousand by default. Flat batches have so many that the heap fragments.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
     if platform.libc_ver()[0] == "glibc":

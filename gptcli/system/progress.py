@@ -1,4 +1,4 @@
-"""How a job says how far it is. Nothing is shown until a front end installs a display; words go to `logging`."""
+"""Progress reporting. Nothing is shown until a front end installs a display. Messages go to `logging` instead."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ def shown_by(display: Display | None) -> Iterator[None]:
 
 @contextmanager
 def quietly(shows_progress: bool = False) -> Iterator[None]:
-    """Hold back the messages, and the progress, of work that only serves another job."""
+    """Suppress the messages and the progress of work that is only a part of another job."""
     logger = logging.getLogger("gptcli")
     level = logger.level
     logger.setLevel(logging.ERROR)

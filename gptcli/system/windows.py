@@ -1,4 +1,4 @@
-"""What has to be done otherwise on Windows."""
+"""Renaming files, quoting commands and detecting closed pipes, which all work differently on Windows."""
 
 import errno
 import platform

@@ -1,74 +1,78 @@
-"""CSV and TSV: work out the separator, and split the file into rows."""
+"""Read CSV and TSV: CleverCSV chooses the separator, and the csv module splits the rows."""
 
 import csv
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import chain, islice
 from pathlib import Path
 
-from gptcli.errors import UsageError
+from clevercsv.consistency import ConsistencyDetector
+from clevercsv.dialect import SimpleDialect
+
 from gptcli.settings import Reading
-from gptcli.system.windows import command_line
-from gptcli.tables.cells import BEFORE_FORMULA, MAX_FIELD_CHARACTERS, TOO_LONG, cell_text, fold
-from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, numbered_columns, sample_rows, table_of_rows
+from gptcli.tables.cells import BEFORE_FORMULA, MAX_FIELD_CHARACTERS, TOO_LONG
+from gptcli.tables.header import SAMPLE_ROWS, RawRow, find_header, sample_rows, table_of_rows
 from gptcli.tables.table import Table
-from gptcli.tables.text import content_suffix, open_text, table_suffix
-from gptcli.tables.tsv import split_tsv
+from gptcli.tables.text import content_suffix, read_lines
 
 _OPEN_QUOTE = (
     "a field opens with a quote mark but does not close with one. "
     'Put quotes around the whole field, and write each quote mark inside it twice ("").'
 )
-_MAX_LINE_CHARACTERS = 2 * MAX_FIELD_CHARACTERS
-_OUR_HEADER = re.compile(r".*[,;\t]prediction")
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)  # Excel's way to name the separator.
+_NO_SEPARATOR = "\x1f"  # for a CSV file of one column, whose commas are text
+_CSV_SEPARATORS = (",", ";", "|", _NO_SEPARATOR)
+_OUR_HEADER = re.compile(r".*[,;\t](prediction|suggestion(_\d+)?[,;\t]confidence)")  # of predict and review
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)  # Excel's way to name the separator
+_WHOLLY_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 def open_delimited(
-    path: Path, reading: Reading, header: Sequence[str] | None, quotes_are_text: bool, expect: Sequence[str]
+    path: Path, start: str, reading: Reading, header: Sequence[str] | None, quotes_are_text: bool, expect: Sequence[str]
 ) -> Table:
+    """Open a file whose first characters are `start`. The other arguments are as for `open_table`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
-    with open_text(path, reading.encoding) as stream:
-        start = stream.read(65_536)
     declared = _SEPARATOR_LINE.match(start)
-    suffix = content_suffix(path)
-    is_tsv = suffix in (".tsv", ".tab")
-    if named := reading.separator or (declared and declared[1]):
-        separators = [named]
-    elif is_tsv and (quotes_are_text or "\t" in start.partition("\n")[0]):
-        separators = ["\t"]
-    elif is_tsv or (reading.no_header and suffix != ".csv"):
-        separators = list("\t,;|")  # Tabs win a tie, so that quote marks never join plain lines.
-    else:
-        separators = list(",;\t|")
 
-    def split(separator: str, width: int | None) -> Iterator[RawRow]:
-        lines = _read_lines(path, reading.encoding, skip_first=bool(declared))
-        rows: Iterator[RawRow]
+    def split(separator: str) -> Iterator[RawRow]:
+        lines = read_lines(path, reading.encoding)
+        lines = chain("\n", islice(lines, 1, None)) if declared else lines
         if separator == " ":  # a label, and then the text with all its spaces
-            rows = (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
-        elif separator in (",", ";", "|"):
-            spaces_before_quotes = re.search(re.escape(separator) + r' +"(?!")', start)
-            rows = _split_csv(lines, separator, bool(spaces_before_quotes))
-        else:
-            rows = split_tsv(lines, separator, width, quotes_are_text, lambda text: table.note(f"{path}, {text}"))
+            return (RawRow(number, line.strip().split(maxsplit=1)) for number, line in enumerate(lines, 1))
+        if quotes_are_text and separator == "\t":
+            return (RawRow(number, line.rstrip("\r\n").split("\t")) for number, line in enumerate(lines, 1))
+        if len(separator) > 1:
+            return (RawRow(number, _split_line(line, separator)) for number, line in enumerate(lines, 1))
+        skips_spaces = separator in _CSV_SEPARATORS and re.search(re.escape(separator) + r' +"(?!")', start)
+        rows = _split_csv(lines, separator, bool(skips_spaces))
         return map(_without_apostrophes, rows) if _OUR_HEADER.match(start) else rows
 
-    samples = {separator: _sample(split(separator, None), reading.no_header) for separator in separators}
-    if reading.no_header:
-        separator = max(separators, key=lambda separator: _rank_without_header(samples[separator], separator))
+    suffix = content_suffix(path)
+    if named := reading.separator or (declared and declared[1]):
+        separator = named
+    elif suffix != ".csv" and "\t" in start.partition("\n")[0]:
+        separator = "\t"
     else:
-        separator = max(separators, key=lambda separator: _rank(samples[separator], header, expect))
-    sample = samples[separator]
-    if not sample and (broken := next((row for row in split(separator, None) if row.fault), None)):
-        raise UsageError(f"{path}, line {broken.line}: {broken.fault}")
-    header = _numbered_columns(sample) if reading.no_header else header
-    width = len(header) if header else sample[find_header(sample, expect)].extent if sample else 0
-    table: Table = table_of_rows(path, lambda: split(separator, width), sample, header, expect, separator)
-    table.decimal_comma_likely = separator == ";"
-    table.separator_doubt = _separator_doubt(start, separator, may_be_spaces=not table_suffix(path))
+        samples = {mark: sample_rows(split(mark)) for mark in ",;\t|"}
+        are_lines = suffix == ".tsv" or (reading.no_header and suffix != ".csv")  # which quote marks never join
+        plain = "\t" if are_lines else _NO_SEPARATOR
+        separator = _choose_separator(start, samples, None if header or reading.no_header else expect) or plain
+    table = table_of_rows(path, lambda: split(separator), reading, header, expect, unit="line")
+    table.separator = separator.replace(_NO_SEPARATOR, ",")
     return table
+
+
+def _choose_separator(start: str, samples: dict[str, list[RawRow]], expect: Sequence[str] | None) -> str | None:
+    """Return the best of the marks that split the header, or most rows if `expect` is None because there is none."""
+    if expect is None:
+        marks = [mark for mark, rows in samples.items() if 2 * sum(len(row.cells) > 1 for row in rows) > len(rows)]
+    else:
+        marks = [mark for mark, rows in samples.items() if rows and len(rows[find_header(rows, expect)].cells) > 1]
+    if len(marks) < 2:
+        return marks[0] if marks else None
+    sample = "\n".join(start.split("\n")[:SAMPLE_ROWS])
+    scores = ConsistencyDetector().compute_consistency_scores(sample, [SimpleDialect(mark, '"', "") for mark in marks])
+    return max(scores, key=lambda dialect: scores[dialect].Q or 0).delimiter
 
 
 def _without_apostrophes(row: RawRow) -> RawRow:
@@ -76,30 +80,11 @@ def _without_apostrophes(row: RawRow) -> RawRow:
     return row._replace(cells=[BEFORE_FORMULA.sub("", str(cell)) for cell in row.cells])
 
 
-def _separator_doubt(start: str, separator: str, *, may_be_spaces: bool) -> str:
-    """Advise another separator only if the file's first lines show it."""
-    if re.search(r"(?m)(^|[,;])'[^\n\"]*[,;][^\n\"]*'([,;]|$)", start):
-        return "Some texts are in single quotes, which do not hold a field together. Save it with double quotes."
-    lines = [line for line in start.split("\n")[:SAMPLE_ROWS] if line.strip()]
-    marks = Counter(mark for line in lines for mark in set(re.findall(r"[^\w\s.,:!?'\"()-]+|::+", line)))
-    if common := [mark for mark, count in marks.items() if count > 0.9 * len(lines) and separator not in mark]:
-        return f"If {common[0]} separates the columns, add --separator {command_line([common[0]])}."
-    first_words = {line.split()[0] for line in lines[1:]}
-    if may_be_spaces and separator != " " and 1 < len(first_words) <= len(lines) / 2:
-        return "If each line begins with its label, add --separator space --no-header."
-    return ""
-
-
-def _read_lines(path: Path, encoding: str | None, skip_first: bool) -> Iterator[str]:
-    with open_text(path, encoding, newline="") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE_CHARACTERS), ""), 1):
-            if len(line) == _MAX_LINE_CHARACTERS:
-                raise UsageError(f"{path}, line {number}: the row {TOO_LONG}. Shorten it.")
-            yield "\n" if skip_first and number == 1 else line
-
-
 def _split_csv(lines: Iterator[str], separator: str, skip_spaces: bool) -> Iterator[RawRow]:
-    """A quote that never closes spoils only its own line: those that it swallowed are read again."""
+    """Yield the rows. A stray quote mark affects only its own line: the lines that it swallowed are read again.
+
+    In CSV that line is a bad row. With tabs or a rare separator the mark is text, as most such files never quote.
+    """
     taken: list[str] = []
     again: deque[str] = deque()
 
@@ -108,62 +93,37 @@ def _split_csv(lines: Iterator[str], separator: str, skip_spaces: bool) -> Itera
             taken.append(line)
             yield line
 
-    number = 1
+    number, width = 1, 0
     while True:
+        cause = _OPEN_QUOTE
         try:
             for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=skip_spaces, strict=True):
+                if separator not in _CSV_SEPARATORS and has_stray_quotes(taken, separator, len(cells), width):
+                    break
                 yield RawRow(number, cells)
-                number += len(taken)
+                number, width = number + len(taken), len(cells) or width
                 taken.clear()
-            return
+            else:
+                return
         except csv.Error as error:
-            is_too_long = "limit" in str(error)
-            yield RawRow(number, [], f"a field {TOO_LONG}. Close its quote." if is_too_long else _OPEN_QUOTE)
-            again.extendleft(reversed(taken[1:]))
-            number += 1
-            taken.clear()
+            cause = f"a field {TOO_LONG}. Close its quote." if "limit" in str(error) else cause
+        is_csv = separator in _CSV_SEPARATORS
+        yield RawRow(number, [], cause) if is_csv else RawRow(number, _split_line(taken[0], separator))
+        again.extendleft(reversed(taken[1:]))
+        number += 1
+        taken.clear()
 
 
-def _sample(rows: Iterator[RawRow], no_header: bool) -> list[RawRow]:
-    """Return the first rows, up to any fault: a wrong separator causes faults, and a real one is met again later."""
-    if no_header:  # even the first row may be a bad one
-        return sample_rows(islice(rows, 2 * SAMPLE_ROWS))
-    return sample_rows(takewhile(lambda row: not row.fault, rows))
+def has_stray_quotes(lines: list[str], separator: str, fields: int, width: int) -> bool:
+    """Tell whether quote marks that make these lines one row of `fields` fields would merge rows or columns.
+
+    They would if the first line has the table's `width` only without them, or if the last line is a whole row too.
+    """
+    first, last = (line.count(separator) + 1 for line in (lines[0], lines[-1]))
+    return (first == width and fields != width) or (len(lines) > 1 and min(first, last) >= fields)
 
 
-def _numbered_columns(sample: list[RawRow]) -> list[str]:
-    """A row with more fields than most has a separator in its text, and adds no column."""
-    lengths = Counter(len(row.cells) for row in sample)
-    usual = max(lengths, key=lambda length: (lengths[length], -length), default=0)
-    return numbered_columns([row for row in sample if len(row.cells) <= usual])
-
-
-def _rank_without_header(sample: list[RawRow], separator: str) -> tuple[float, ...]:
-    """Rank a separator: it splits the rows alike, and is no punctuation, which a space would follow."""
-    if not sample:
-        return ()
-    width = len(_numbered_columns(sample))
-    alike = [row for row in sample if row.extent <= width <= len(row.cells)]
-    splits = width > 1 and len(alike) > 0.8 * len(sample)
-    is_punctuation = all(any(cell_text(cell).startswith(" ") for cell in row.cells[1:]) for row in sample)
-    return splits, _count_lines(alike), splits and separator == "\t", not is_punctuation, width
-
-
-def _rank(sample: list[RawRow], header: Sequence[str] | None, expect: Sequence[str]) -> tuple[float, ...]:
-    """Rank a separator: it yields the expected names, splits the header, needs no title, and splits rows alike."""
-    if not sample:
-        return ()
-    if header:
-        return (sum(len(row.cells) == len(header) for row in sample),)
-    position = find_header(sample, expect)
-    top = sample[position]
-    width = len(top.cells)
-    alike = [row for row in sample[position:] if top.extent <= len(row.cells) and row.extent <= width]
-    named = len(set(map(fold, expect)).intersection(top.filled))
-    # Commas in the texts of a semicolon file can look regular, but then the real header passes for a title.
-    return named, width > 1, _count_lines(alike), -position, width
-
-
-def _count_lines(rows: list[RawRow]) -> int:
-    """Rows would be no fair measure, as a wrong separator makes a row of each line of a quoted text."""
-    return len(rows) + sum(cell_text(cell).count("\n") for row in rows for cell in row.cells)
+def _split_line(line: str, separator: str) -> list[str]:
+    """Split at every separator, and unquote only the fields that are wholly quoted."""
+    fields = line.rstrip("\r\n").split(separator)
+    return [field[1:-1].replace('""', '"') if _WHOLLY_QUOTED.fullmatch(field) else field for field in fields]

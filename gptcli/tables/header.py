@@ -1,5 +1,6 @@
 """The header of a CSV file or a sheet: find it below any title, name the columns, and check each row against them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -7,13 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gptcli.errors import UsageError
+from gptcli.settings import Reading
 from gptcli.tables.cells import cell_text, excerpt, fold, is_blank
 from gptcli.tables.table import Row, Table
 
 SAMPLE_ROWS = 100
 _MAX_TITLE_ROWS = 20
 _TEXT_NAMES = {"text", "sentence", "review", "comment", "question", "premise", "hypothesis", "sentence1", "sentence2"}
-USUAL_NAMES = _TEXT_NAMES | {"id", "index", "label", "class", "category", "sentiment", "score", "target", "answer"}
+_USUAL_NAMES = _TEXT_NAMES | {"id", "index", "label", "class", "category", "sentiment", "score", "target", "answer"}
+# What Qualtrics and SurveyMonkey put in the last of the rows that they add below the header.
+_SURVEY_CELL = re.compile(r"""\{["']importid["']:.*|open-ended response""")
 
 
 class RawRow(NamedTuple):
@@ -52,11 +56,11 @@ def find_header(rows: Sequence[RawRow], expect: Sequence[str]) -> int:
 
 def _is_title(row: RawRow, below: Sequence[RawRow], width: int) -> bool:
     """Match a title such as "Reviews, March": its shape sets it apart from the next row, which has usual names."""
-    if not below or (len(row.filled) > 1 and USUAL_NAMES.intersection(row.filled)):
+    if not below or (len(row.filled) > 1 and _USUAL_NAMES.intersection(row.filled)):
         return False
     names = below[0].filled
     # A word that comes again further down is a value, such as the type "text".
-    usual = USUAL_NAMES.intersection(names).difference(*(lower.filled for lower in below[1:]))
+    usual = _USUAL_NAMES.intersection(names).difference(*(lower.filled for lower in below[1:]))
     if row.extent < width and len(row.filled) > 1:
         return bool(usual)
     has_gap = below[0].line > row.line + 1
@@ -74,27 +78,22 @@ def sample_rows(rows: Iterator[RawRow]) -> list[RawRow]:
     return list(islice((row for row in rows if row.extent), SAMPLE_ROWS))
 
 
-def numbered_columns(sample: list[RawRow]) -> list[str]:
-    """Return the names of a table without a header, which is as wide as most of its rows."""
-    extents = Counter(row.extent for row in sample)
-    width = max((extent for extent, count in extents.items() if 4 * count >= max(extents.values())), default=0)
-    return [str(number) for number in range(1, width + 1)]
-
-
 def table_of_rows(
     path: Path,
     read: Callable[[], Iterator[RawRow]],
-    sample: list[RawRow],
+    reading: Reading,
     header: Sequence[str] | None,
     expect: Sequence[str],
-    separator: str | None = None,
+    unit: str,
 ) -> Table:
-    """Build the table. Without a `separator` it is a sheet, which leaves out a row's last empty cells."""
+    """Name the cells of the rows that `read` yields, by `header`, by their numbers, or by the file's header row."""
+    sample, notes = sample_rows(read()), []
     if not sample and not header:
-        raise UsageError(f"{path} is empty. It needs a header row and a row for each example.")
-    unit = "line" if separator else "row"
-    notes = []
-    title = None
+        broken = next((f"{path}, {unit} {row.line}: {row.fault}" for row in read() if row.fault), None)
+        raise UsageError(broken or f"{path} is empty. It needs a header row and a row for each example.")
+    if reading.no_header:  # A row with more fields than most has a separator in its text, and adds no column.
+        usual = Counter(len(row.cells) for row in sample).most_common(1)[0][0]
+        header = [str(number + 1) for number in range(max(row.extent for row in sample if len(row.cells) <= usual))]
     if header:
         header_line, names = 0, dict(enumerate(header))
     else:
@@ -103,28 +102,31 @@ def table_of_rows(
         if position:
             title = excerpt(" ".join(map(cell_text, sample[0].cells)))
             notes.append(f"{path}: the header is on {unit} {header_line}. Skipped the title above it, {title}.")
+        for row in sample[position + 1 : position + 3]:
+            if any(map(_SURVEY_CELL.fullmatch, row.filled)) or set(row.filled) == {"response"}:
+                header_line = row.line
+                notes.append(f"{path}: skipped a survey's further header rows, down to {unit} {row.line}.")
     columns = list(names.values())
-    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
-        raise UsageError(
-            f'{path}, {unit} {header_line}: two columns are named "{repeated[0]}". '
-            f"Rename one or, if that {unit} is data, add --no-header."
-        )
+    repeated = {name for name in columns if columns.count(name) > 1}
     width = max(names) + 1
     # Numbers as names, which pandas writes by default, can also be a real row.
     may_repeat_header = len(columns) > 1 and not header and not columns[0].isdigit()
 
     def rows() -> Iterator[Row]:
         for line, cells, fault in read():
-            if line <= header_line:
+            if line <= header_line and not fault:
                 continue
             if len(cells) != width or len(names) != width:
-                fault = fault or _width_fault(cells, names, separator)
+                fault = fault or _width_fault(cells, names)
                 cells = [cells[position] if position < len(cells) else None for position in names]
             if may_repeat_header and cells[-1] == columns[-1] and list(cells) == columns:
                 fault = f"the header appears again. Remove that {unit}."
-            yield Row(line, {}, fault=fault) if fault else Row(line, dict(zip(columns, cells, strict=True)))
+            named = list(zip(columns, cells, strict=False))
+            # Columns of one name, such as Jira's Labels, are one column of lists.
+            lists = {name: [cell for key, cell in named if key == name and not is_blank(cell)] for name in repeated}
+            yield Row(line, {}, fault=fault) if fault else Row(line, dict(named) | lists)
 
-    return Table(path, columns, rows, notes, unit, has_header_row=not header, title=title)
+    return Table(path, list(dict.fromkeys(columns)), rows, notes, unit, has_header_row=not header)
 
 
 def _name_columns(header: RawRow, below: list[RawRow]) -> dict[int, str]:
@@ -141,20 +143,13 @@ def _name_columns(header: RawRow, below: list[RawRow]) -> dict[int, str]:
     return names or {0: "column 1"}
 
 
-def _width_fault(cells: Sequence[object], names: dict[int, str], separator: str | None) -> str | None:
+def _width_fault(cells: Sequence[object], names: dict[int, str]) -> str | None:
     """Say why a row would lose a cell, or seems to miss one."""
     filled = [position for position, cell in enumerate(cells) if not is_blank(cell)]
+    hint = "Put double quotes, not single ones, around a text with a separator or a line break."
     if extra := [position for position in filled if position not in names]:
-        way_out = "Name that column in the header."
-        if separator:
-            way_out = "Put double quotes around a text with a separator."
-        return (
-            f"field {extra[0] + 1}, {excerpt(cell_text(cells[extra[0]]))}, is outside the table's "
-            f"{len(names)} column(s). {way_out}"
-        )
-    if filled and separator and len(cells) <= max(names):
-        return (
-            f"the row has {len(cells)} of the table's {max(names) + 1} fields. "
-            "Add the missing ones, or put double quotes around a text with a line break."
-        )
+        field = f"field {extra[0] + 1}, {excerpt(cell_text(cells[extra[0]]))},"
+        return f"{field} is outside the table's {len(names)} column(s). Name that column in the header. {hint}"
+    if filled and len(cells) <= max(names):
+        return f"the row has {len(cells)} of the table's {max(names) + 1} fields. Add the missing ones. {hint}"
     return None

@@ -1,16 +1,17 @@
-"""Tables whose cells have types: Parquet, xlsx, and a list, a pandas DataFrame or a Dataset in memory."""
+"""Tables whose cells have types: Parquet, spreadsheets, and a list, a pandas DataFrame or a Dataset in memory."""
 
 import json
-import warnings
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.tables.cells import ClassName, fold, plain_value
-from gptcli.tables.header import RawRow, numbered_columns, sample_rows, table_of_rows
+from gptcli.tables.header import RawRow, sample_rows, table_of_rows
 from gptcli.tables.table import Row, Table
 
 
@@ -52,24 +53,23 @@ def _parquet_cells(column: Any) -> list[object]:
 
     if pyarrow.types.is_float32(column.type):  # By way of text, 0.1 stays 0.1 and not 0.10000000149.
         column = column.cast(pyarrow.string()).cast(pyarrow.float64())
-    return list(map(_decoded, column.to_pylist(maps_as_pydicts="lossy")))
+    if column.type in (pyarrow.binary(), pyarrow.large_binary()):  # Some writers store text as bytes.
+        with suppress(pyarrow.ArrowInvalid):  # An image stays bytes.
+            column = column.cast(pyarrow.string())
+    return column.to_pylist(maps_as_pydicts="lossy")
 
 
-def _decoded(cell: object) -> object:
-    """Some writers store text as plain bytes. What is not UTF-8, such as an image, stays bytes."""
-    if isinstance(cell, list):
-        return list(map(_decoded, cell))
-    if isinstance(cell, bytes):
-        with suppress(UnicodeError):
-            return cell.decode()
-    return cell
-
-
-def open_xlsx(path: Path, reading: Reading, header: Sequence[str] | None, expect: Sequence[str]) -> Table:
+def open_workbook(path: Path, reading: Reading, header: Sequence[str] | None, expect: Sequence[str]) -> Table:
     """Open the first visible sheet that holds a table, or the one with the expected columns."""
-    with _workbook(path) as workbook:
-        sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-        samples = {sheet.title: sample for sheet in sheets if (sample := sample_rows(_sheet_rows(path, sheet)))}
+    from python_calamine import CalamineError, SheetVisibleEnum, load_workbook
+
+    try:
+        with path.open("rb") as stream, load_workbook(stream) as workbook:
+            visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+            sheets = {name: _sheet_rows(path, workbook.get_sheet_by_name(name)) for name in visible}
+    except (CalamineError, KeyError) as error:
+        raise UsageError(f"{path} cannot be read as a workbook: {error}. Save it as xlsx or CSV.") from error
+    samples = {name: sample for name, rows in sheets.items() if (sample := sample_rows(iter(rows)))}
     if not samples:
         raise UsageError(f"{path} is empty. It needs a header row and a row for each example.")
     expected = set(map(fold, expect))
@@ -79,56 +79,28 @@ def open_xlsx(path: Path, reading: Reading, header: Sequence[str] | None, expect
         return named, sum(len(row.filled) > 1 for row in samples[name]) > 2
 
     name = max(samples, key=rank)
-
-    def read() -> Iterator[RawRow]:
-        with _workbook(path) as workbook:
-            yield from _sheet_rows(path, workbook[name])
-
-    header = numbered_columns(samples[name]) if reading.no_header else header
-    table = table_of_rows(path, read, samples[name], header, expect)
+    table = table_of_rows(path, sheets[name].__iter__, reading, header, expect, unit="row")
     if others := [other for other in samples if other != name]:
         table.note(f'{path}: read the sheet "{name}" and not {", ".join(others)}. To read another, save it on its own.')
     return table
 
 
-@contextmanager
-def _workbook(path: Path, *, formula_results: bool = False) -> Iterator[Any]:
-    from openpyxl import load_workbook
-
-    try:
-        with path.open("rb") as stream:
-            with warnings.catch_warnings(action="ignore"):  # They concern styles and extensions, not cells.
-                workbook = load_workbook(stream, read_only=True, data_only=formula_results)
-            with closing(workbook):
-                yield workbook
-    except UsageError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
-        raise UsageError(f"{path} cannot be read as an xlsx workbook: {error}. Save it as xlsx or CSV.") from error
+def _sheet_rows(path: Path, sheet: Any) -> list[RawRow]:
+    """Return a sheet's rows. A cell that is merged down over several rows is in each of them."""
+    rows = sheet.to_python(skip_empty_area=False)
+    if sheet.merged_cell_ranges is None:  # calamine does not report those of ods
+        with ZipFile(path) as archive:
+            if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
+                raise UsageError(f"{path} has merged cells, which cannot be read from ods. Save it as xlsx.")
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        for cells in rows[top : bottom + 1]:
+            cells[left : left + 1] = rows[top][left : left + 1]
+    return [RawRow(number, list(map(_sheet_cell, cells))) for number, cells in enumerate(rows, 1)]
 
 
-def _sheet_rows(path: Path, sheet: Any) -> Iterator[RawRow]:
-    results = enumerate(_formula_results(path, sheet.title), 1)  # Opened only if a formula turns up.
-    for number, cells in enumerate(_sheet_cells(sheet), 1):
-        values = [cell.value for cell in cells]
-        if any(cell.data_type == "f" for cell in cells):
-            saved = next(row for position, row in results if position == number)
-            # A "formula" that no spreadsheet has ever computed is a text that starts with "=".
-            values = [
-                value if result.value is None and result.data_type == "n" else result.value
-                for value, result in zip(values, saved, strict=True)
-            ]
-        yield RawRow(number, [value.replace("_x000D_", "\r") if isinstance(value, str) else value for value in values])
-
-
-def _formula_results(path: Path, name: str) -> Iterator[Any]:
-    with _workbook(path, formula_results=True) as workbook:
-        yield from _sheet_cells(workbook[name])
-
-
-def _sheet_cells(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # Some programs record too small a size, which would hide rows.
-    return sheet.iter_rows()
+def _sheet_cell(cell: object) -> object:
+    """Give an empty cell as None, and a whole number, which a sheet keeps as a float, as an int."""
+    return None if cell == "" else int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
 def open_in_memory(data: Any, reading: Reading) -> Table:

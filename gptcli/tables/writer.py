@@ -1,12 +1,13 @@
-"""Write a table as CSV, TSV, JSON Lines or Parquet, a row at a time. The file appears only once it is complete."""
+"""Write a table as CSV, TSV, JSON Lines, Parquet or xlsx, a row at a time. The file appears once it is complete."""
 
 import json
 import math
-import os
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, TextIO, TypeVar
@@ -14,37 +15,29 @@ from typing import Any, TextIO, TypeVar
 from gptcli.errors import UsageError
 from gptcli.system.files import replacing
 from gptcli.tables.cells import FORMULA_START, cell_text, number_readings
-from gptcli.tables.tsv import are_whole_rows
+from gptcli.tables.delimited import has_stray_quotes
 
 T = TypeVar("T")
 WriteRow = Callable[[Sequence[object]], None]
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _ROWS_IN_A_PARQUET_GROUP = 10_000
-
-
-def check_can_write(path: Path, suffixes: Sequence[str] = (".csv", ".tsv", ".jsonl", ".parquet")) -> None:
-    """Find, before any slow work, what would stop a file from being written."""
-    if path.suffix.lower().replace(".ndjson", ".jsonl") not in suffixes:
-        raise UsageError(f"Cannot tell which file type to write to {path}. End its name in {' or '.join(suffixes)}.")
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file to write.")
-    nearest = next(folder for folder in path.parents if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(f"Cannot write {path}: {nearest} is not a folder that you may write in. Choose another place.")
+_MAX_XLSX_ROWS, _MAX_XLSX_CHARACTERS = 1_048_576, 32_767
+_NOT_XML = re.compile(r"[\0-\x08\x0b-\x1f]|_(?=x[0-9A-Fa-f]{4}_)")  # xlsx spells these as _x000D_
 
 
 @contextmanager
-def write_table(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
+def write_table(path: Path, columns: Sequence[str], csv_separator: str | None = None) -> Iterator[WriteRow]:
     """Yield a function that writes one row, given in the order of `columns`. The suffix of `path` sets the type."""
-    check_can_write(path)
     if len(set(columns)) < len(columns):
         raise UsageError(f"{path} would have two columns of one name, among: {', '.join(columns)}. Rename one.")
-    separator = _SEPARATORS.get(path.suffix.lower())
+    suffix = path.suffix.lower()
+    separator = ";" if (suffix, csv_separator) == (".csv", ";") else _SEPARATORS.get(suffix)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        if path.suffix.lower() == ".parquet":
-            with _parquet_writer(scratch, columns) as write:
+        if suffix in (".parquet", ".xlsx"):
+            with (_parquet_writer if suffix == ".parquet" else _xlsx_writer)(scratch, columns) as write:
                 yield write
         else:
             # JSON can spell half a surrogate pair, which UTF-8 cannot.
@@ -68,23 +61,55 @@ def in_batches(
 
 
 @contextmanager
+def _xlsx_writer(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
+    """Write numbers and dates as such, and everything else as text, which is never taken for a formula."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    workbook, numbers = Workbook(write_only=True), count(1)
+    sheet = workbook.create_sheet()
+
+    def as_cell(value: Any) -> object:
+        is_number = isinstance(value, int | float) and abs(value) < 1e15  # A sheet would round a longer one.
+        if value is None or is_number or (isinstance(value, date) and not getattr(value, "tzinfo", None)):
+            return value
+        text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", cell_text(value))
+        if len(text) > _MAX_XLSX_CHARACTERS:
+            raise UsageError(f"An xlsx cell holds at most {_MAX_XLSX_CHARACTERS:,} characters. Write .csv or .jsonl.")
+        cell = WriteOnlyCell(sheet, text)
+        cell.data_type = "s"
+        return cell
+
+    def write(cells: Sequence[object]) -> None:
+        if next(numbers) > _MAX_XLSX_ROWS:
+            raise UsageError(f"An xlsx sheet holds at most {_MAX_XLSX_ROWS:,} rows. Write .csv or .jsonl.")
+        sheet.append(list(map(as_cell, cells)))
+
+    try:
+        write(columns)
+        yield write
+    finally:
+        workbook.save(path)  # This also removes openpyxl's temporary file.
+
+
+@contextmanager
 def _parquet_writer(path: Path, columns: Sequence[str]) -> Iterator[WriteRow]:
     """A column's type is known only after its last cell, so the rows wait in a temporary file until then."""
     import pyarrow
     from pyarrow.parquet import ParquetWriter
 
-    types, count = [pyarrow.null()] * len(columns), 0
+    types, total = [pyarrow.null()] * len(columns), 0
 
     def write(cells: Sequence[object]) -> None:
-        nonlocal types, count
+        nonlocal types, total
         types = [_type_that_holds(cell, so_far) for cell, so_far in zip(cells, types, strict=True)]
         pickle.dump(cells, waiting)
-        count += 1
+        total += 1
 
     with TemporaryFile(dir=path.parent) as waiting:
         yield write
         waiting.seek(0)
-        rows = (pickle.load(waiting) for _ in range(count))
+        rows = (pickle.load(waiting) for _ in range(total))
         schema = pyarrow.schema(zip(columns, types, strict=True))
         with path.open("xb") as file, ParquetWriter(file, schema) as parquet:
             for batch in in_batches(rows, iter, _ROWS_IN_A_PARQUET_GROUP):
@@ -137,8 +162,7 @@ def _delimited_writer(path: Path, stream: TextIO, columns: Sequence[str], separa
         texts = [_make_inert(cell_text(cell)) for _, cell in zip(columns, cells, strict=True)]
         fields = ['"' + text.replace('"', '""') + '"' if needs_quotes.search(text) else text for text in texts]
         row = separator.join(fields) or '""'
-        lines = re.split("[\r\n]", row) if separator == "\t" else [row]
-        if len(lines) > 1 and are_whole_rows([lines[0], lines[-1]], separator, len(columns)):
+        if separator == "\t" and has_stray_quotes(re.split("[\r\n]", row), separator, len(columns), len(columns)):
             raise UsageError(f"A text with a tab and a line break would be two rows in {path}. Write .csv or .jsonl.")
         stream.write(row + "\n")
 

@@ -1,1 +1,1 @@
-"""The one training loop, and what keeps a run safe."""
+"""The training loop, with its optimizer, schedule, checkpoints and safety checks."""

@@ -1,4 +1,4 @@
-"""What training costs on this machine: how many tokens fit in one pass, and how long an update takes."""
+"""The cost of training on this machine: how many tokens fit in a micro-batch, and how long a step takes."""
 
 import json
 import math
@@ -20,17 +20,17 @@ from gptcli.training.loop import Trainable, Trainer, open_trainer
 from gptcli.training.recovery import update_within_memory
 
 # Tokens × width. A larger pass takes more memory and is no faster.
-_LARGEST_PASS = {"cpu": 2**20, "mps": 2**22, "cuda": 2**26}
-_LEAST_TOKENS = 64
+_MAX_PASS_SIZE = {"cpu": 2**20, "mps": 2**22, "cuda": 2**26}
+_MIN_TOKENS = 64
 _BYTES_PER_PARAMETER = 20  # gradient, two Adam moments, a low-precision copy, and temporaries
 # Narrow models spend their time outside the products, and the more so the faster those are.
 _WIDTH_AT_HALF_PEAK = {"cpu": 170, "cpu in bf16": 330, "mps": 1000, "cuda": 1200}
 
 
 def tokens_per_pass(model: Trainable, hardware: Hardware) -> int:
-    """Return a power of two, so that it does not move with every change in free memory.
+    """Choose the tokens in a micro-batch: a power of two, so that small changes in free memory do not move it.
 
-    A CPU's system kills where a GPU refuses, so the first guess has to be safe.
+    On a CPU, running out of memory kills the process, so the first guess has to be safe.
     """
     element_bytes = 4 if hardware.precision == "fp32" else 2
     per_token = model.transformer.bytes_per_token(element_bytes, model.is_activation_checkpointing)
@@ -40,8 +40,8 @@ def tokens_per_pass(model: Trainable, hardware: Hardware) -> int:
     spare = 0.8 * available_bytes(hardware.device) - _BYTES_PER_PARAMETER * trained
     if hardware.precision != "fp32":
         spare -= element_bytes * (model.num_parameters() - trained)  # frozen weights get a low-precision copy too
-    tokens = 2 ** int(math.log2(_LARGEST_PASS[hardware.device.type] / max(model.config.n_embd, 256)))
-    while tokens > _LEAST_TOKENS and tokens * per_token + logits_bytes(tokens, vocab_size, hardware.device) > spare:
+    tokens = 2 ** int(math.log2(_MAX_PASS_SIZE[hardware.device.type] / max(model.config.n_embd, 256)))
+    while tokens > _MIN_TOKENS and tokens * per_token + logits_bytes(tokens, vocab_size, hardware.device) > spare:
         tokens //= 2
     return tokens
 
@@ -78,11 +78,11 @@ def rough_share_of_peak(config: GptcliConfig, hardware: Hardware) -> float:
 
 
 def time_an_update(trainer: Trainer, patience_seconds: float) -> float:
-    """Time real updates at a rate of zero, and then forget them, which leaves the run as it was."""
+    """Time real steps at a learning rate of zero and then reset the optimizer, so the run is unchanged."""
     times: list[float] = []
     while trainer.hardware.on_main(lambda: len(times) < 3 or sum(times[1:]) < patience_seconds):
         began = time.perf_counter()
-        update_within_memory(trainer, len(times), rate_factor=0.0)
+        update_within_memory(trainer, len(times), lr_factor=0.0)
         times.append(time.perf_counter() - began)
     trainer.optimizer.load({})
     return trainer.hardware.on_main(lambda: statistics.mean(times[len(times) // 2 :]))  # the first ones warm up

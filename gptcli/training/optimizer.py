@@ -13,7 +13,7 @@ from gptcli.settings import Training
 _MOMENTUM = 0.95
 _ITERATIONS = 5
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # applied to a singular value again and again, it ends near 1
-_ADAM_RMS = 0.2  # updates are scaled to the size that AdamW's have, so that the two rates mean the same
+_ADAM_RMS = 0.2  # updates are scaled to the size that AdamW's have, so that the two learning rates mean the same
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -39,11 +39,10 @@ class Optimizer(torch.optim.Optimizer):
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             self._parts.append(Muon(matrices, settings.muon_lr or settings.lr, settings.weight_decay, dtype))
         super().__init__([group for part in self._parts for group in part.param_groups], {})
-        self._peak_rates = [group["lr"] for group in self.param_groups]
+        self._peak_lrs = [group["lr"] for group in self.param_groups]
 
-    def set_rate(self, factor: float) -> None:
-        groups = [group for part in self._parts for group in part.param_groups]
-        for group, peak in zip(groups, self._peak_rates, strict=True):
+    def set_lr_factor(self, factor: float) -> None:
+        for group, peak in zip(self.param_groups, self._peak_lrs, strict=True):
             group["lr"] = factor * peak
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -60,12 +59,14 @@ class Optimizer(torch.optim.Optimizer):
         }
 
     def load(self, tensors: dict[str, Tensor]) -> None:
-        states: list[dict[int, dict[str, Tensor]]] = [{} for _ in self._parts]
+        """Replace the state with copies of these tensors, which may be mapped from a checkpoint's file."""
+        parameters = [[p for group in part.param_groups for p in group["params"]] for part in self._parts]
+        for part in self._parts:
+            part.state.clear()
         for name, tensor in tensors.items():
             number, index, key = name.split(".")
-            states[int(number)].setdefault(int(index), {})[key] = tensor.clone()  # not mapped from the checkpoint
-        for part, state in zip(self._parts, states, strict=True):
-            part.load_state_dict({"state": state, "param_groups": part.state_dict()["param_groups"]})
+            parameter = parameters[int(number)][int(index)]
+            self._parts[int(number)].state[parameter][key] = tensor.to(parameter.device, copy=True)
 
 
 def _is_block_matrix(name: str, parameter: Tensor) -> bool:
@@ -100,11 +101,11 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices, rate = group["params"], group["lr"]
+            matrices, lr = group["params"], group["lr"]
             updates = orthogonalise(torch.stack([self._look_ahead(matrix) for matrix in matrices]), self._dtype)
             size = _ADAM_RMS * max(matrices[0].shape) ** 0.5
             for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - rate * group["weight_decay"]).sub_(update, alpha=rate * size)
+                matrix.mul_(1 - lr * group["weight_decay"]).sub_(update, alpha=lr * size)
 
     def _look_ahead(self, matrix: Tensor) -> Tensor:
         """Add the gradient to the momentum, and return Nesterov's mix of the two."""

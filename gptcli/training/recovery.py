@@ -1,11 +1,10 @@
-"""All that can go wrong around an update: a stop and its resume, running out of memory, and divergence."""
+"""Recovery during training: checkpoints, stopping and resuming, running out of memory, and divergence."""
 
 import logging
 import math
 import signal
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +20,37 @@ from gptcli.training.loop import Trainer, Update
 
 log = logging.getLogger(__name__)
 
-_RECENT_UPDATES = 20  # the training loss is their mean
+_RECENT_STEPS = 20  # the training loss is their mean
 _FIRST_LOSS_SCALE = 2.0**14
-_MOST_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from its start to 1
+_MAX_SKIPS_IN_A_ROW = 20  # enough for fp16's loss scale to fall from its start to 1
 
 
-def update_within_memory(trainer: Trainer, step: int, rate_factor: float, **requests: Any) -> Update:
-    """Make an update. After running out of memory, make it again in smaller micro-batches."""
-    loader = trainer.loader
+def update_within_memory(trainer: Trainer, step: int, lr_factor: float, **requests: Any) -> Update:
+    """Take a step. After running out of memory, take it again in smaller micro-batches."""
     while True:
         try:
-            return trainer.update(step, rate_factor, **requests)
+            return trainer.update(step, lr_factor, **requests)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        if (tokens := loader.tokens_in_use) is None:
+        if (tokens := trainer.tokens_in_use) is None:
             raise RunError(
                 f"Out of memory at step {step + 1}: the optimizer's state does not fit beside the model. "
                 "Resume with more memory, or take a smaller model, or fine-tune with --lora 8."
             )
-        if tokens > loader.cutter.micro_batch_tokens or tokens < 2:  # it was one example, going alone
-            way_out = "more memory" if trainer.model.is_activation_checkpointing else "--gradient-checkpointing"
+        if tokens > trainer.micro_batch_tokens or tokens < 2:  # it was one example, going alone
+            hint = "more memory" if trainer.model.is_activation_checkpointing else "--gradient-checkpointing"
             raise RunError(
                 f"Out of memory at step {step + 1}, on a single example of {tokens:,} tokens. "
-                f"Resume with {way_out}, or start a new run with a lower context or max_length."
+                f"Resume with {hint}, or start a new run with a lower context or max_length."
             )
-        loader.cutter = replace(loader.cutter, micro_batch_tokens=tokens // 2)
+        trainer.micro_batch_tokens = tokens // 2
         log.warning(f"Out of memory: redoing step {step + 1} in micro-batches of {tokens // 2:,} tokens.")
         torch.cuda.empty_cache()
 
 
 class Recovery:
-    """Keeps a run's state, and its checkpoints. It starts from the newest."""
+    """Tracks a run's state, saves its checkpoints, and resumes from the newest one."""
 
     def __init__(self, trainer: Trainer, execution: Execution, folder: Path, steps: int) -> None:
         self.trainer, self.model, self.hardware = trainer, trainer.model, trainer.hardware
@@ -64,15 +62,15 @@ class Recovery:
         self._first_step = self._saved_step = self.state.step
         self._saved_at = time.monotonic()
 
-    def update(self, rate_factor: float, stop: StopRequest) -> Update:
-        """Make the next update and count it, or save and stop if a signal has come."""
+    def update(self, lr_factor: float, stop: StopRequest) -> Update:
+        """Take the next step and count it, or save and stop if a signal has come."""
         began = time.perf_counter()
         is_due = time.monotonic() - self._saved_at > 60 * self.execution.save_minutes
         requests = {"wants_stop": lambda: bool(stop.signal_number), "wants_save": is_due}
         # Compiling can wait for ever on a helper that the same signal has ended, and nothing is there to save yet.
         is_compiling = self.execution.compile and self.state.step == self._first_step
         with stopping_at_once() if is_compiling else nullcontext():
-            update = update_within_memory(self.trainer, self.state.step, rate_factor, **requests)
+            update = update_within_memory(self.trainer, self.state.step, lr_factor, **requests)
         if update.must_stop:
             self._stop(stop)
         self._count(update, time.perf_counter() - began)
@@ -82,14 +80,14 @@ class Recovery:
         step = self.state.step
         is_overflow = self.hardware.precision == "fp16" and math.isfinite(update.losses["loss"])
         ends_badly = self.skips_in_a_row and step == self.steps and not is_overflow
-        if ends_badly or self.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+        if ends_badly or self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
             since = step - self.skips_in_a_row + 1
-            raise self._diverged(f"The loss or its gradient, non-finite since step {since}, is still so")
+            raise self._diverged(f"The loss or its gradient has been non-finite since step {since}, and still is")
         if update.must_save or (self.execution.save_every and step % self.execution.save_every == 0):
             self._save()
 
     def finish(self, stop: StopRequest) -> None:
-        """Leave the weights to keep in the model."""
+        """Save a last checkpoint, and load the best weights into the model if any were kept."""
         self._save()  # scoring comes next, and may be long
         if any(self.hardware.gather(bool(stop.signal_number))):
             self._stop(stop)
@@ -110,7 +108,7 @@ class Recovery:
     def _count(self, update: Update, seconds: float) -> None:
         state = self.state
         if update.is_finite:
-            state.recent_losses = [*state.recent_losses, update.losses["loss"]][-_RECENT_UPDATES:]
+            state.recent_losses = [*state.recent_losses, update.losses["loss"]][-_RECENT_STEPS:]
             self.skips_in_a_row = 0
         else:
             state.skipped_updates += 1
@@ -118,7 +116,7 @@ class Recovery:
         if state.step > self._first_step:
             state.timed_seconds += seconds
             state.timed_tokens += update.tokens
-            state.timed_examples += self.trainer.loader.source.examples_in(state.step)
+            state.timed_examples += self.trainer.source.examples_in(state.step)
         state.step += 1
         state.tokens += update.tokens
 
@@ -158,8 +156,8 @@ class Recovery:
 
     def _stop(self, stop: StopRequest) -> None:
         self._save()
-        way_on = f"Go on with the same command, or with: {resume_command(self.checkpoints.folder.parent)}"
-        message = f"Stopped, with step {self._saved_step:,} of {self.steps:,} saved. {way_on}"
+        hint = f"Go on with the same command, or with: {resume_command(self.checkpoints.folder.parent)}"
+        message = f"Stopped, with step {self._saved_step:,} of {self.steps:,} saved. {hint}"
         raise Interrupted(message, stop.signal_number or signal.SIGTERM)
 
 

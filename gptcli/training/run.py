@@ -1,4 +1,4 @@
-"""A run from claiming its folder to finishing it, in step across processes."""
+"""The life of a training run: lock its folder, train, log, and save, with all processes in step."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -16,13 +16,15 @@ from gptcli.data.tokenizer import Tokenizer
 from gptcli.errors import UsageError
 from gptcli.results import FinetuneResult, PretrainResult
 from gptcli.runs.checkpoints import Checkpoints, TrainingState
+from gptcli.runs.examples import SEEN_FILE, write_seen
 from gptcli.runs.folder import RunFolder, locked
-from gptcli.runs.logbook import check_trackers, draw_losses, open_log, read_log
-from gptcli.runs.models import KEPT_START, StoredModel, refuse_writing_over
+from gptcli.runs.metrics_log import check_trackers, draw_losses, open_log, read_log
+from gptcli.runs.models import KEPT_START, StoredModel
 from gptcli.runs.record import Identity, RunInputs
-from gptcli.runs.saving import run_card, save_all_but_weights, save_model
+from gptcli.runs.saving import model_card, save_all_but_weights, save_model
+from gptcli.runs.start import refuse_writing_over
 from gptcli.scoring.precision import settle_for_training
-from gptcli.settings import MOST_STEPS, Execution, Training
+from gptcli.settings import MAX_STEPS, Execution, Training
 from gptcli.system import progress
 from gptcli.system.files import replacing
 from gptcli.system.hardware import Hardware, deterministic_kernels
@@ -31,12 +33,12 @@ from gptcli.training.agreement import require_kernels_to_match_formulas
 from gptcli.training.cost import time_an_update, tokens_per_pass
 from gptcli.training.loop import Trainable, Trainer, open_trainer
 from gptcli.training.recovery import Recovery
-from gptcli.training.schedule import length_in_steps, rate_factor, rates_in_words, warmup_steps
+from gptcli.training.schedule import format_learning_rates, length_in_steps, rate_factor, warmup_steps
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", PretrainResult, FinetuneResult)
 
-# Showing how a run is going takes at most this share of its time, and happens at most this often.
+# Samples and plots during a run take at most this fraction of its time, and come at most this often.
 _SHARE_FOR_SHOWING, _SECONDS_BETWEEN_SHOWING = 0.015, 60
 
 
@@ -47,17 +49,22 @@ class Plan:
     settings: Training
     execution: Execution
     hardware: Hardware
-    start: StoredModel | None  # the model that it begins from
-    title = ""  # of its picture
+    start: StoredModel | None  # its base model
+    title = ""  # of its loss plot
 
     @property
     def identity(self) -> Identity:
         raise NotImplementedError
 
+    def write_inputs(self, folder: Path) -> None:
+        """Write what the run's folder records of its data: at least the rows that its base model has seen."""
+        if self.start and (seen := self.start.seen_rows()):
+            write_seen(seen, folder / SEEN_FILE)
+
 
 @dataclass(frozen=True)
 class Step:
-    """What a job is handed after each update."""
+    """What a job receives after each optimizer step."""
 
     number: int
     is_time_to_show: bool  # by the clock, and in the main process alone
@@ -85,22 +92,33 @@ class Run:
         return kind.model_validate(stored | {"out": str(self.folder.path)})
 
     def place(self, model: Trainable) -> None:
-        """Move the model to the device, and settle its precision there. A resume keeps what `auto` chose."""
+        """Move the model to the device, and choose its precision. A resume keeps what `auto` chose."""
+        require_kernels_to_match_formulas(model.config, self.hardware)
         record = self.folder.record
         chosen_on = record.hardware if record.execution.precision == "auto" else {}
         settle_for_training(self.hardware.place(model).transformer, self.hardware, chosen_on)
 
+    def begin(self, inputs: RunInputs, task: Task | None = None) -> None:
+        """Record the run and its inputs, in place of any run that it overwrites. From here on, it can be resumed."""
+        start, folder = self.plan.start, self.folder
+        execution = folder.record.execution if folder.record.steps else self.plan.execution
+        self.hardware.on_main(lambda: folder.start(inputs=inputs, task=task, execution=execution))
+        if start and start.unfinished:
+            self.write(start.keep_copy, KEPT_START)
+        self.write(self.plan.write_inputs)
+
     def train(
-        self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, inputs: RunInputs, task: Task | None = None
+        self, model: Trainable, tokenizer: Tokenizer, source: BatchSource, inputs: RunInputs | None = None
     ) -> Iterator[Step]:
-        """Record the run, and train it from its newest checkpoint to its end."""
+        """Train from the newest checkpoint to the end. With `inputs`, call `begin` once the run's length is checked."""
         self.model, self.tokenizer = model, tokenizer
-        require_kernels_to_match_formulas(model.config, self.hardware)
         execution = self._choose_execution()
         trackers = {"log_with": execution.tracker or None, "project_dir": str(self.folder.path / "trackers")}
         with open_trainer(model, source, self.plan.settings, self.hardware, execution, **trackers) as trainer:
             self.steps = self.folder.record.steps or _plan_steps(trainer)
-            self._record_start(trainer, execution=execution, inputs=inputs, task=task)
+            if inputs:
+                self.begin(inputs)
+            self._record_start(trainer, execution=execution)
             self.recovery = Recovery(trainer, execution, self.folder.path, self.steps)
             self.state = self.recovery.state
             yield from self._steps(trainer)
@@ -117,7 +135,7 @@ class Run:
             while state.step < self.steps:
                 factor = rate_factor(settings, state.step, self.steps)
                 update = recovery.update(factor, stop)  # `Trainer.update` in loop.py, with its safeguards
-                self._record_micro_batch_tokens(trainer.loader.cutter.micro_batch_tokens)
+                self._record_micro_batch_tokens(trainer.micro_batch_tokens)
 
                 now, is_last = monotonic(), state.step == self.steps
                 step = Step(state.step, is_time_to_show=self.hardware.is_main and now >= show_at and not is_last)
@@ -132,7 +150,7 @@ class Run:
                     figures["skipped_updates"] = state.skipped_updates
                     write_log(state.step, update.losses | figures | step.scores)
                 recovery.check_and_save(update)
-                advance(state.step, state.in_words(self.steps))
+                advance(state.step, state.format_progress(self.steps))
             recovery.finish(stop)
 
     def finish(self, result: R, write_scores: Callable[[Path], None]) -> R:
@@ -142,7 +160,10 @@ class Run:
             self.write(self.save_model)
         self.write(write_scores)
         self.write(lambda folder: self._draw_losses(folder / "loss.png"))
-        card = run_card(self.model.config, result, settings, rates_in_words(settings, self.steps))
+        record = self.folder.record.model_copy(update={"result": result.as_json()})
+        card = model_card(
+            self.model.config, record, settings=settings, rates=format_learning_rates(settings, self.steps)
+        )
         self.write(lambda folder: (folder / "README.md").write_text(card, encoding="utf-8"))
         peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
         facts = {"status": "finished", "result": result.as_json(), "peak_gpu_bytes": peak}
@@ -163,7 +184,7 @@ class Run:
         draw_losses(read_log(self.folder.path) + self.shown_scores, self.plan.title, path)
 
     def _choose_execution(self) -> Execution:
-        """Take what was asked for, or else what the run used before on such hardware, which makes a resume exact."""
+        """Fill in the execution settings. A resume on the same hardware reuses the earlier ones, to be exact."""
         asked, record, hardware = self.plan.execution, self.folder.record, self.hardware
         before = record.execution if record.hardware == hardware.describe() else Execution()
         if asked.gradient_checkpointing:
@@ -175,27 +196,26 @@ class Run:
         return Execution(**dict(asked) | {"micro_batch_tokens": tokens, "threads": threads})
 
     def _record_start(self, trainer: Trainer, **facts: Any) -> None:
-        settings, hardware, start = self.plan.settings, self.hardware, self.plan.start
+        settings, hardware = self.plan.settings, self.hardware
         facts |= {"steps": self.steps, "hardware": hardware.describe()}
-        hardware.on_main(lambda: self.folder.start(**facts, tokenizer_fingerprint=self.tokenizer.fingerprint))
-        if start and start.unfinished:
-            self.write(start.keep_copy, KEPT_START)
+        hardware.on_main(lambda: self.folder.update(**facts, tokenizer_fingerprint=self.tokenizer.fingerprint))
         # With these files, a checkpoint is a usable model.
         self.write(lambda folder: save_all_but_weights(self.model, self.tokenizer, folder, self._max_length))
         plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings}
         trainer.accelerator.init_trackers("gptcli", plain)
 
         processes = f", {hardware.processes} processes" if hardware.processes > 1 else ""
-        epochs = self.steps / trainer.loader.source.steps_per_epoch
+        epochs = self.steps / trainer.source.steps_per_epoch
         log.info(
-            f"Training for {self.steps:,} updates of {settings.batch_size} ({epochs:.2f} epochs) "
-            f"at {rates_in_words(settings, self.steps)}, on {hardware.device.type} in {hardware.precision}{processes}."
+            f"Training for {self.steps:,} steps with batch size {settings.batch_size} ({epochs:.2f} epochs) "
+            f"at {format_learning_rates(settings, self.steps)}, "
+            f"on {hardware.device.type} in {hardware.precision}{processes}."
         )
         if warmup_steps(settings, self.steps) > self.steps:
             log.warning("The run ends before its warm-up does. Shorten that with --set warmup=0.1.")
 
     def _record_micro_batch_tokens(self, tokens: int) -> None:
-        """Running out of memory lowers them."""
+        """Record the micro-batch size, which running out of memory may have lowered."""
         execution = self.folder.record.execution
         if self.hardware.is_main and tokens != execution.micro_batch_tokens:
             self.folder.update(execution=execution.model_copy(update={"micro_batch_tokens": tokens}))
@@ -220,12 +240,12 @@ def open_run(plan: Plan, out: Path, overwrite: bool) -> Iterator[Run]:
 
 def _plan_steps(trainer: Trainer) -> int:
     settings = trainer.settings
-    steps = length_in_steps(settings, trainer.loader.source.steps_per_epoch)
+    steps = length_in_steps(settings, trainer.source.steps_per_epoch)
     if minutes := getattr(settings, "minutes", None):
         seconds = time_an_update(trainer, patience_seconds=min(0.015 * 60 * minutes, 30))
         in_time = max(int(60 * minutes / seconds), 1)
-        log.info(f"An update takes {seconds:.3f} s, so {minutes:g} minutes are {in_time:,} updates.")
+        log.info(f"A step takes {seconds:.3f} s, so {minutes:g} minutes are {in_time:,} steps.")
         steps = min(steps, in_time)
-    if steps > MOST_STEPS:
-        raise UsageError(f"That is more than the limit of {MOST_STEPS:,} updates. Shorten the run.")
+    if steps > MAX_STEPS:
+        raise UsageError(f"That is more than the limit of {MAX_STEPS:,} steps. Shorten the run.")
     return steps

@@ -1,7 +1,7 @@
 # gptcli ablate architecture
 # With no --corpus, it pretrains on the built-in text.
 format_version: 1
-description: "Architecture: one change at a time to the paper's Transformer"
+description: One change at a time to the GPT architecture
 scale: micro
 seeds: 3
 variants:

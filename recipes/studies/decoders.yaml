@@ -1,6 +1,6 @@
 # gptcli ablate decoders
 format_version: 1
-description: "Later decoders: the paper's recipe on its own weights, GPT-2 and SmolLM2"
+description: The paper's fine-tuning recipe on GPT, GPT-2 and SmolLM2
 tasks: [story_cloze, rte, cola]
 average: true
 variants:

@@ -1,6 +1,6 @@
 # gptcli ablate figure2-left
 format_version: 1
-description: "Figure 2, left: layers transferred"
+description: The effect of transferring more layers (Figure 2, left)
 tasks: [race, mnli]
 splits: [dev, train]
 vary: {transfer_layers: all}

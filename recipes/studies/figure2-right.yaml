@@ -1,6 +1,6 @@
 # gptcli ablate figure2-right
 format_version: 1
-description: "Figure 2, right: zero-shot scores during pretraining"
+description: Zero-shot scores during pretraining (Figure 2, right)
 tasks: [sst2, dprd, cola, race]
 zero_shot: true
 figure: updates

@@ -1,7 +1,7 @@
 # gptcli ablate pythia
 # It downloads eight checkpoints of the model, and pretrains nothing.
 format_version: 1
-description: "Pythia: Figure 2, right, on a publisher's checkpoints"
+description: Zero-shot scores during the pretraining of Pythia
 tasks: [sst2, dprd, cola, race]
 zero_shot: true
 vary:

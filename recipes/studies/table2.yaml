@@ -1,6 +1,6 @@
 # gptcli ablate table2
 format_version: 1
-description: "Table 2: natural language inference"
+description: Natural language inference (Table 2)
 tasks: [mnli, snli, scitail, qnli, rte]
 variants:
   - {name: full, title: Fine-tuned Transformer, paper: tasks}

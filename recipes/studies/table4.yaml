@@ -1,6 +1,6 @@
 # gptcli ablate table4
 format_version: 1
-description: "Table 4: classification and semantic similarity"
+description: Classification and semantic similarity (Table 4)
 tasks: [cola, sst2, mrpc, stsb, qqp]
 variants:
   - {name: full, title: Fine-tuned Transformer, paper: tasks}

@@ -1,9 +1,9 @@
 # gptcli ablate table5
 format_version: 1
-description: "Table 5: ablations"
+description: Ablations of GPT (Table 5)
 tasks: [cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte]
 average: true
-least_train_examples: 600  # enough for pretraining to show on STS-B; --minutes ranks the tasks by the scores below
+least_train_examples: 600  # enough for pretraining to show on STS-B
 variants:
   - name: full
     title: Transformer with auxiliary LM

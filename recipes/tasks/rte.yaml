@@ -7,7 +7,8 @@ format: entailment
 labels: [entailment, not_entailment]
 metrics: [accuracy]
 paper: {accuracy: 0.560}
-published_sizes: {train: 2490, dev: 277}
+published_sizes: {train: 2490, dev: 277, test: 3000}
+test_labels: the test pairs of the RTE-1, RTE-2, RTE-3 and RTE-5 challenges (see docs/tasks.md)
 settings: {}  # such as lr, epochs or lm_coef; the defaults are the paper's
 files:
   download: https://gluebenchmark.com/tasks

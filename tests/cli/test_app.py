@@ -1,6 +1,7 @@
 """What holds for every command: help, errors, and output that survives its console."""
 
 import json
+import shutil
 import socket
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 from gptcli import __version__
 from gptcli.cli.app import app
 from gptcli.system import hub
-from tests.support import MICRO, error_of, run_python, sets
+from tests.support import MICRO, ROOT, error_of, run_python, sets
 
 COMMANDS = [
     [],
@@ -24,6 +25,12 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from gptcli.cli.app import app; app(['--help'], standalone_mode=False); print(*sys.modules)"
     modules = run_python("-c", code).stdout.split()
     assert "typer" in modules and not {"torch", "transformers", "numpy", "pydantic"} & set(modules)
+
+
+def test_the_libraries_load_without_scipy_and_leave_it_and_the_garbage_collector_usable():
+    code = "import gc, sys; from gptcli.cli.startup import import_libraries; import_libraries(); "
+    code += "print('torch' in sys.modules, 'scipy' in sys.modules, gc.isenabled()); import scipy; print('imported')"
+    assert run_python("-c", code, timeout=600).stdout.split() == ["True", "False", "True", "imported"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +62,7 @@ def test_version_and_completion():
         (["pretrain", "image.txt"], "image.txt is a binary file"),
         (["pretrain", "short.txt"], "--set context=N"),
         (["pretrain", "rows.jsonl"], "--set text_column=NAME"),
-        (["pretrain", "someone/books"], "cannot be had as a Hub data set"),
+        (["pretrain", "someone/books"], "cannot be downloaded from the Hub"),
         (["pretrain", "--preset", "smal"], 'Did you mean "small"'),
         (["pretrain", *sets(dropuot=0)], 'Did you mean "dropout"'),
         (["pretrain", *sets(lm_coef=0)], 'no setting "lm_coef" for this command'),
@@ -130,3 +137,26 @@ def test_a_legacy_console_gets_plain_output_with_no_library_chatter(corpus):
         "Warning:",
     ]
     assert list(Path("home/gptcli/tokens").glob("*.bin"))
+
+
+def test_every_flag_that_takes_one_value_is_refused_when_given_twice():
+    refused, root = 0, get_command(app)
+    for words in COMMANDS[1:]:
+        command = root.commands[words[0]] if len(words) == 1 else root.commands[words[0]].commands[words[1]]
+        for flag in (p.opts[0] for p in command.params if p.opts[0][0] == "-" and not p.multiple and not p.is_flag):
+            result = CliRunner().invoke(app, [*words, flag, "1", f"{flag}=2"])
+            assert result.exit_code == 2 and f"Error: {flag} takes one value" in result.stderr
+            refused += 1
+    assert refused > 50
+    result = CliRunner().invoke(app, ["pretrain", "--set", "head-dropout=0", "--set", "head_dropout=0.5"])
+    assert result.exit_code == 2 and "--set head_dropout takes one value" in result.stderr
+
+
+def test_python_started_in_a_clone_finds_the_recipes_whatever_is_installed():
+    """After `pip install .`, Python imports the clone's gptcli, which has no subpackage of recipes."""
+    shutil.copytree(ROOT / "gptcli", "gptcli", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "recipes", "recipes")
+    Path("recipes/presets/of-this-clone.yaml").write_text("description: Only here.\nsettings: {}")
+    code = "import sys; sys.modules['gptcli.recipes'] = None; from gptcli.cli.app import app; app(['recipes', 'list'])"
+    done = run_python("-c", code, env={"PYTHONPATH": None})
+    assert done.returncode == 0 and "of-this-clone" in done.stdout and "rte" in done.stdout

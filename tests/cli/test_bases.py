@@ -54,7 +54,7 @@ def test_a_lora_on_a_stopped_lora_on_a_stopped_pretraining_resumes_and_loads_wit
         run(*last, status=130)
     shutil.rmtree("lm")
     shutil.rmtree("middle")
-    finished = run_json(*last)
+    finished = run_json("resume", "last")
     Path("last").rename("moved")
     assert run_json("eval", "moved")["metrics"] == finished["metrics"]
     assert "is a LoRA on" in error_of("export", "moved", "--out", "moved/checkpoints/start", "--overwrite")

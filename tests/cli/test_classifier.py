@@ -62,24 +62,31 @@ def test_sets_of_labels_are_learnt_scored_and_exported(pretrained):
         assert all(row[f"probability_{one['label']}"] == pytest.approx(one["score"], abs=1e-5) for one in answers)
 
 
-def test_a_rare_class_that_is_never_predicted_gets_advice_that_works(pretrained):
-    rows = [{"text": "the cat is good.", "label": "rare" if n % 4 == 0 else "usual"} for n in range(32)]
-    rows += [{"text": "the dog was bad.", "label": "usual"}] * 32
-    file = write_rows("a.csv", rows)
-    command = ["finetune", "--train", file, "--dev", file, "--model", pretrained, "--lr", 3e-3, "--epochs", 25]
-    assert "class_weight=balanced" in run(*command).stderr
-    assert run_json(*command, *sets(class_weight="balanced"), "--overwrite")["confusion"] == [[8, 0], [24, 32]]
+def test_a_rare_class_is_predicted_by_default(pretrained):
+    def rows(seed):
+        """Three of the eight good texts are of the rare class, so only its weight makes it the better guess."""
+        texts = ["the cat is good."] * 8 + ["the dog was bad."] * 40
+        return [{"text": f"{seed} {n}: {text}", "label": "rare" if n < 3 else "usual"} for n, text in enumerate(texts)]
+
+    files = ["--train", write_rows("a.csv", rows(1)), "--dev", write_rows("b.csv", rows(2))]
+    command = ["finetune", *files, "--model", pretrained, "--steps", 2]
+    recalls = [
+        run_json(*command, *flags, "--overwrite")["classes"][0]["recall"]
+        for flags in ([], sets(class_weight="balanced"), sets(class_weight="none"))
+    ]
+    assert recalls == [1, 1, 0]
 
 
 @pytest.mark.parametrize("kind", ["classification", "similarity", "multiple-choice", "regression"])
 def test_a_model_that_does_not_beat_the_bag_of_words_is_told_so(pretrained, kind):
     command = ["finetune", "--train", write_task("a.csv", kind, 200), "--model", pretrained, "--steps", 1, "--lr", 1e-9]
+    command += ["--method", "paper"]  # whose head starts out random
     said = run(*command).stdout
-    assert "does not beat it" in said and "(95%: " in said
+    assert "does not beat the TF-IDF baseline" in said and "(95%: " in said
     baseline = run_json(*command)["bag_of_words"]
     assert next(iter(baseline.values())) > 0.9 and run_json("eval", "runs/a")["bag_of_words"] == baseline
     Path("a.csv").rename("b.csv")
-    assert run_json("eval", "runs/a", "--file", "b.csv")["bag_of_words"] == {}
+    assert run_json("eval", "runs/a")["bag_of_words"] == baseline  # from the rows that the run stored
 
 
 def test_mistakes_come_with_their_texts_the_most_confident_first(classifier):
@@ -93,14 +100,14 @@ def test_mistakes_come_with_their_texts_the_most_confident_first(classifier):
     assert "never overwrites" in error_of("eval", classifier, "--file", "a.csv", "--mistakes", "a.csv", "--overwrite")
 
 
-def test_only_an_empty_file_or_earlier_predictions_are_replaced(classifier):
+def test_predictions_that_the_user_has_corrected_are_not_replaced(classifier):
     command = ["predict", classifier, write_task("new.csv", "classification", 3), "--out", "out.csv"]
     Path("out.csv").touch()
-    run(*command, "--probabilities")
     run(*command)
-    for mine in ("text,label\nmine,Good\n", "text,prediction,confidence,checked\nmine,Good,1,yes\n"):
-        Path("out.csv").write_text(mine)
-        assert "--overwrite" in error_of(*command) and Path("out.csv").read_text() == mine
+    corrected = Path("out.csv").read_text().replace("Good", "Bad")
+    Path("out.csv").write_text(corrected)
+    assert "--overwrite" in error_of(*command) and Path("out.csv").read_text() == corrected
+    assert "never overwrites" in error_of(*command[:-1], classifier.parent / "reviews.csv", "--overwrite")
     run(*command, "--overwrite")
     assert len(read_rows("out.csv")) == 3
 
@@ -146,4 +153,4 @@ def test_a_loaded_model_predicts_every_item_without_loading_again(classifier, mo
     for data in (texts, pd.Series(texts), pd.DataFrame({"text": texts})):
         found = model.predict(data, probabilities=True).predictions
         assert len(found) == 4 and [found[n]["prediction"] for n in (0, 3)] == ["Good", "Bad"]
-        assert list(found[0]) == ["prediction", "confidence", "probability_Bad", "probability_Good"]
+        assert list(found[0]) == ["prediction", "confidence", "out_of_scope", "probability_Bad", "probability_Good"]

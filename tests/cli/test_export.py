@@ -81,7 +81,7 @@ def test_an_export_loads_without_gptcli(classifier):
 @pytest.mark.parametrize("kind", ["similarity", "multiple-choice", "regression"])
 def test_a_head_with_no_stock_equivalent_says_so(pretrained, kind):
     run("finetune", "--train", write_task("task.csv", kind, 40), "--model", pretrained, "--steps", 1)
-    assert "no stock equivalent" in error_of("export", "runs/task", "--out", "stock")
+    assert "which Transformers lacks" in error_of("export", "runs/task", "--out", "stock")
     assert "OpenAIGPTLMHeadModel" in run("export", "runs/task", "--out", "stock", "--language-model").stdout
 
 
@@ -90,7 +90,10 @@ class StandInHub(BaseHTTPRequestHandler):
         self.answer({})
 
     def do_GET(self):
-        self.answer({"id": "someone/model", "private": not self.server.is_public})
+        if "/tree/" in self.path:
+            return self.answer([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
+        siblings = [{"rfilename": name} for name in self.server.files]
+        return self.answer({"id": "someone/model", "private": not self.server.is_public, "siblings": siblings})
 
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
@@ -102,8 +105,11 @@ class StandInHub(BaseHTTPRequestHandler):
                 {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]]}
             )
         elif "/commit/" in self.path:
-            files = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
-            server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for entry in map(json.loads, body.splitlines()):
+                if entry["key"] == "file":
+                    server.files[entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+                elif entry["key"] == "deletedFile":
+                    del server.files[entry["value"]["path"]]
         return self.answer({"url": address, "commitUrl": f"{address}/commit/{'0' * 40}", "commitOid": "0" * 40})
 
     def answer(self, value):
@@ -135,6 +141,17 @@ def test_push_to_hub_uploads_the_export_and_its_card_and_nothing_else(pretrained
     assert hub.files["model.safetensors"] == weights_of("stock") and b"someone/model" in hub.files["README.md"]
 
 
+def test_a_repository_is_replaced_only_with_overwrite_and_then_keeps_no_stale_model_file(pretrained, hub):
+    stale = ["adapter_config.json", "pytorch_model.bin", "special_tokens_map.json", "gptcli.json", "onnx/model.onnx"]
+    before = dict.fromkeys([".gitattributes", "README.md", "LICENSE", "old/config.json", *stale], b"mine")
+    hub.files = dict(before)
+    command = ["export", pretrained, "--out", "stock", "--push-to-hub", "someone/model"]
+    assert "already has README.md" in error_of(*command) and hub.files == before and not Path("stock").exists()
+    run(*command, "--overwrite")
+    exported = {path.name: path.read_bytes() for path in Path("stock").iterdir()}
+    assert hub.files == exported | dict.fromkeys([".gitattributes", "LICENSE", "old/config.json"], b"mine")
+
+
 def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(pretrained, hub):
     hub.is_public = True
     command = ["export", pretrained, "--out", "stock", "--overwrite", "--push-to-hub", "someone/model"]
@@ -145,7 +162,7 @@ def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(pretrain
 
 def test_public_says_that_a_private_repository_stays_private(pretrained, hub):
     said = run("export", pretrained, "--out", "stock", "--push-to-hub", "someone/model", "--public").stderr
-    assert "already private, and still is" in said and hub.files
+    assert "is private, and stays so" in said and hub.files
 
 
 def test_even_overwrite_keeps_a_readme_that_is_not_an_exports(pretrained):

@@ -14,7 +14,7 @@ from gptcli import api
 from gptcli.model.weights import stock
 from gptcli.runs.models import StoredModel, find_model
 from tests.stock_models import save_decoder
-from tests.support import error_of, run, sets, write_task
+from tests.support import error_of, run, sets, task_rows, write_rows, write_task
 
 TEXTS = ["  the cat is kind. ", "\n\nthe dog  is\r\n\n    grim.\n", "the mill  was grim. " * 30, "\u00a0</s> the road"]
 DECODERS = {
@@ -42,10 +42,9 @@ def test_the_stock_pipeline_gives_the_runs_probabilities_on_awkward_pairs(decode
         assert [answer["score"] for answer in answers] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("keep", ["tail", "both"])
-def test_other_ways_to_cut_long_text_pass_the_check(pretrained, keep):
-    finetune(pretrained, "entailment", *sets(long_text=keep))
-    assert ("cannot keep both ends" in run("export", "run", "--out", "stock").stderr) == (keep == "both")
+def test_a_run_that_keeps_both_ends_of_a_long_text_is_refused(pretrained):
+    finetune(pretrained, "entailment", *sets(long_text="both"))
+    assert "long_text=both" in error_of("export", "run", "--out", "stock") and not Path("stock").exists()
 
 
 def test_other_logits_fail_the_export_and_leave_nothing(pretrained, monkeypatch):
@@ -77,21 +76,26 @@ def test_a_language_model_keeps_its_start_token_chat_template_and_ends_of_turn(c
 def test_an_untied_decoders_classifier_can_be_fine_tuned_again(pretrained):
     finetune(save_decoder("given", config={"tie_word_embeddings": False}))
     run("export", "run", "--out", "stock")
-    ours = {key: tensor for key, tensor in find_model("run").weights().items() if key != "score.weight"}
-    torch.testing.assert_close(find_model("stock").weights(), ours)
-    run("finetune", "--train", "a.csv", "--model", "stock", "--steps", 1, "--out", "again")
+    torch.testing.assert_close(find_model("stock").weights(), find_model("run").weights())
+    write_task("b.csv", "classification", 30, seed=1)
+    run("finetune", "--train", "b.csv", "--model", "stock", "--steps", 1, "--out", "again")
     shutil.copytree("stock", "bare", ignore=shutil.ignore_patterns("output_layer.*"))
-    assert "the run that it was exported from" in error_of("finetune", "--train", "a.csv", "--model", "bare")
+    assert "the run that it was exported from" in error_of("finetune", "--train", "b.csv", "--model", "bare")
     run("export", pretrained, "--out", "stock", "--overwrite")
     assert not Path("stock/output_layer.safetensors").exists()
 
 
-def test_the_card_names_the_base_model_without_its_path_and_the_labels(pretrained):
-    finetune(shutil.copytree(pretrained, Path("my-lm").resolve()))
-    run("export", "run", "--out", "stock")
-    for card in (Path(folder, "README.md").read_text() for folder in ("run", "stock")):
-        assert "Its base model is my-lm." in card and "Its labels are: Bad, Good." in card
-        assert "base_model:" not in card
+def test_no_card_and_no_file_of_an_export_holds_a_local_name_or_a_training_text(pretrained):
+    rows = [row | {"text": f"{row['text']} zebra crossing"} for row in task_rows("classification", 20)]
+    base = shutil.copytree(pretrained, Path("acme/secret-lm"))
+    run(
+        "finetune", "--train", write_rows("secret-rows.csv", rows), "--model", base, "--steps", 1, "--out", "secret-run"
+    )
+    shutil.rmtree("acme")  # the base's name now looks like a Hub id
+    run("export", "secret-run", "--out", "secret-export")
+    assert "Its labels are: Bad, Good." in Path("secret-export/README.md").read_text()
+    for path in [Path("secret-run/README.md"), *Path("secret-export").iterdir()]:
+        assert not any(word.encode() in path.read_bytes() for word in ("secret", "zebra", str(Path.cwd()))), path
 
 
 def test_the_weights_are_read_once(classifier, monkeypatch):

@@ -6,13 +6,17 @@ import shutil
 import socket
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import datasets
 import huggingface_hub
 import pytest
 import transformers as hf
 
+from gptcli.system.hub import load_dataset
 from tests.support import MICRO, error_of, run, run_json, stop_at, weights_of, write_task
 
 GREEDY = ["the cat", "--temperature", 0, "--max-new-tokens", 9]
@@ -25,11 +29,11 @@ class FilesOnly(BaseHTTPRequestHandler):
         repository, _, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         commit = self.server.branches.get(revision, revision)
-        if repository in self.server.refusals:
-            self.refuse(*self.server.refusals[repository])
+        if refusal := self.server.refusals.get(repository) or self.server.refusals.get("*"):
+            self.refuse(*refusal)
             return
         if name and commit not in self.server.commits:
-            self.refuse(404, "RevisionNotFound")
+            self.refuse(404, "" if revision.startswith("mirror") else "RevisionNotFound")
             return
         path = Path(self.server.commits.get(commit, ""), name)
         is_there = repository == "/someone/model" and path.is_file()
@@ -107,7 +111,7 @@ def test_a_hub_without_data_sets_gets_a_short_error_with_the_way_out(hub, monkey
     monkeypatch.setattr("datasets.config.HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
     message = error_of("finetune", "--task", "cola", "--model", "served")
-    assert "did not send its files" in message and "data/CoLA" in message and str(Path.cwd()) not in message
+    assert "404" in message and "data/CoLA" in message and str(Path.cwd()) not in message
 
 
 @pytest.fixture
@@ -136,7 +140,8 @@ def test_a_revision_is_a_branch_or_a_commit_and_the_run_records_which_commit(hub
     Path("text.txt").write_text("the cat is good.")
     first, second, *served = (run_json("eval", name, "--text", "text.txt")["metrics"]["loss"] for name in names)
     assert first != second and served == [first, second, second]
-    assert "no such revision" in error_of("generate", "someone/model@step-3")
+    assert 'no branch, tag or commit "mirror-3"' in error_of("generate", "someone/model@mirror-3")
+    assert "Revision Not Found" in error_of("generate", "someone/model@step-3")
     run("pretrain", corpus, *MICRO, "--steps", 1, "--tokenizer", "someone/model@step-2")
 
     file = write_task("a.csv", "classification", 20)
@@ -151,6 +156,7 @@ def test_a_revision_is_a_branch_or_a_commit_and_the_run_records_which_commit(hub
 def test_a_lora_resumes_and_loads_after_main_has_moved_on(hub, second_commit, monkeypatch, has_commit):
     file = write_task("a.csv", "classification", 20)
     command = ["finetune", "--train", file, "--model", "someone/model", "--lora", 2, "--steps", 2, "--overwrite"]
+    command += ["--precision", "fp32"]  # after two steps, rounding alone can change a prediction
     result = run_json(*command, "--out", "unbroken")
     with monkeypatch.context() as patch:
         stop_at(patch, 1)
@@ -161,7 +167,7 @@ def test_a_lora_resumes_and_loads_after_main_has_moved_on(hub, second_commit, mo
     else:
         edit_json("unbroken/config.json", lambda config: config.pop("base_commit"))
         edit_json("stopped/run.json", lambda record: record["inputs"].pop("model_commit"))
-    assert run_json("eval", "unbroken")["metrics"] == result["metrics"]
+    assert run_json("eval", "unbroken", "--precision", "fp32")["metrics"] == result["metrics"]
     assert "Resuming from step 1 " in run(*command, "--out", "stopped").stderr
     assert weights_of("stopped") == weights_of("unbroken")
     run(*command, "--out", "stopped")  # a new run takes today's main
@@ -171,21 +177,16 @@ def test_a_lora_resumes_and_loads_after_main_has_moved_on(hub, second_commit, mo
 @pytest.mark.parametrize(
     ("status", "code", "said"),
     [
-        (401, "GatedRepo", "gated"),
-        (403, "GatedRepo", "gated"),
-        (401, "RepoNotFound", "spelling"),
-        (404, "RepoNotFound", "spelling"),
+        (401, "GatedRepo", "gated repo"),
+        (403, "GatedRepo", "gated repo"),
+        (401, "RepoNotFound", "Repository Not Found"),
+        (404, "RepoNotFound", "Repository Not Found"),
+        (407, "", "Proxy Authentication Required"),
     ],
 )
-def test_a_gated_model_is_told_from_a_mistyped_one(hub, status, code, said):
+def test_the_hubs_own_reason_for_a_refusal_is_passed_on(hub, status, code, said):
     hub.refusals["/someone/other"] = status, code
-    error = error_of("generate", "someone/other")
-    assert [word for word in ("gated", "spelling") if word in error] == [said] and "hf auth login" in error
-
-
-def test_a_proxy_that_wants_a_password_is_named(hub):
-    hub.refusals["/someone/other"] = 407, ""
-    assert "HTTPS_PROXY" in error_of("generate", "someone/other")
+    assert said in error_of("generate", "someone/other")
 
 
 def test_a_certificate_fault_is_named(hub, monkeypatch):
@@ -195,10 +196,10 @@ def test_a_certificate_fault_is_named(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"https://127.0.0.1:{hub.server_port}")
     monkeypatch.setattr(ssl.SSLSocket, "do_handshake", distrust)
     error = error_of("generate", "someone/model")
-    assert "self-signed certificate" in error and "SSL_CERT_FILE" in error
+    assert "self-signed certificate" in error
 
 
-def test_a_proxy_fault_is_named_without_its_password(hub, monkeypatch):
+def test_a_proxys_password_is_not_shown(hub, monkeypatch):
     with socket.socket() as deaf:  # holds a port, and takes no connection
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{deaf.getsockname()[1]}")
@@ -208,4 +209,27 @@ def test_a_proxy_fault_is_named_without_its_password(hub, monkeypatch):
             error = error_of("generate", "someone/model")
         finally:
             huggingface_hub.close_session()
-    assert "through the proxy" in error and "HTTP_PROXY" in error and "secret" not in error
+    assert "cannot be reached" in error and "secret" not in error
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_named_as_the_cause_and_is_not_asked_for_a_cached_task(hub, published, monkeypatch, status):
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
+    rows = datasets.load_dataset(str(published / "hub/nyu-mll/glue"), "rte", split="train", cache_dir="built")
+    Path("sets").mkdir()
+    shutil.copytree("built/glue", "sets/nyu-mll___glue")  # as a download would have left it
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", str(Path("sets").resolve()))
+    hub.refusals["*"] = status, ""
+    hub.asked.clear()
+    assert load_dataset("nyu-mll/glue", "rte", "train").to_list() == rows.to_list() and not hub.asked
+    error = error_of("finetune", "--task", "cola", "--model", "served")
+    assert str(status) in error and "find cache" not in error
+
+
+def test_a_wait_under_a_rate_limit_is_announced(hub, monkeypatch):
+    hub.refusals["*"] = 429, ""
+    clock = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: hub.refusals.clear()})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+    said = run("generate", "someone/model", *GREEDY).stderr
+    assert "Warning: HTTP Error 429" in said and "Warning: Retrying in" in said

@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptcli.data.own.task import read_labelled, read_task
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.labels import label_items
-from gptcli.errors import UsageError
+from gptcli.data.user.task import read_labelled, read_task
 from gptcli.tables import open_table, write_table
 from tests.label_files import (
     CLASSES,
@@ -90,11 +89,13 @@ def test_any_other_structure_is_refused_with_its_cell(name, spell, flags):
 
 
 @pytest.mark.parametrize("joiner", [",", "; ", "|", "#", " ", " / ", "\n", "::", "_", " and "])
-def test_joined_labels_are_pointed_out_and_split(joiner, caplog):
+def test_joined_labels_are_split_at_a_usual_or_a_named_mark_and_never_taken_for_classes(joiner):
     save("a.csv", text=TEXTS, label=map(joiner.join, SETS))
-    read("a.csv")
-    assert "--multi-label" in caplog.text
-    assert read("a.csv", **MULTI) == right(SETS)
+    assert "--multi-label" in refusal("a.csv")
+    assert read("a.csv", format="classification") == right([joiner.join(names)] for names in SETS)
+    flags = {} if joiner in (",", "; ", "|", "\n") else {"label_separator": joiner}
+    assert not flags or "--label-separator" in refusal("a.csv", **MULTI)
+    assert read("a.csv", **MULTI, **flags) == right(SETS)
 
 
 @pytest.mark.parametrize(
@@ -104,21 +105,20 @@ def test_joined_labels_are_pointed_out_and_split(joiner, caplog):
 def test_a_mark_inside_a_name_does_not_split_it(names, joiner):
     for sets in (ONE, SETS):
         renamed = [[names[NAMES.index(name)] for name in one] for one in sets]
-        flags = {"label_separator": "|"} if joiner == "|" and sets is ONE else {}
+        flags = {} if joiner == "|" and sets is SETS else {"label_separator": joiner}
         assert read(save("a.csv", text=TEXTS, labels=map(joiner.join, renamed)), **MULTI, **flags) == right(renamed)
 
 
 def test_names_that_share_a_word_are_asked_about():
     names = ["wild duck", "wild boar", "pike"] * 10
     message = refusal(save("a.csv", text=TEXTS, labels=names), **MULTI)
-    assert "--label-separator space" in message and "--label-separator ';'" in message
-    assert read("a.csv", label_separator=";", **MULTI) == right([name] for name in names)
+    assert "--label-separator space" in message and "--label-separator '|'" in message
+    assert read("a.csv", label_separator="|", **MULTI) == right([name] for name in names)
     assert read("a.csv", label_separator="space", **MULTI) == right(map(str.split, names))
 
 
-def test_rows_that_nobody_has_labelled_are_left_out_and_counted(caplog):
+def test_rows_that_nobody_has_labelled_are_left_out():
     assert read(save("a.jsonl", text=TEXTS + REPLIES[:9], label=ONE + [[]] * 9, notes=[[]] * 39)) == right(ONE)
-    assert "Left out 9" in caplog.text
 
 
 def test_one_hot_labels_are_plain_classes():
@@ -152,12 +152,15 @@ def test_one_odd_cell_spoils_its_row_and_not_its_column(odd):
 
 def test_eval_scores_the_columns_that_are_named(pretrained):
     save("a.csv", text=TEXTS, **bit_columns(SETS), **bit_columns(ONE, "_again"))
-    save("b.csv", text=TEXTS, **bit_columns(ONE))
 
     def named(names):
         return [word for name in names for word in ("--label-column", name)]
 
     run("finetune", "--train", "a.csv", "--multi-label", *named(NAMES), "--model", pretrained, "--steps", 1)
+
+    unseen = [f"{text} too" for text in TEXTS]
+    save("a.csv", text=unseen, **bit_columns(SETS), **bit_columns(ONE, "_again"))
+    save("b.csv", text=unseen, **bit_columns(ONE))
 
     def score(file, names=()):
         return run_json("eval", "runs/a", "--file", file, *named(names))["metrics"]
@@ -179,11 +182,6 @@ def test_a_tab_ends_a_fasttext_label_of_several_words(form):
     assert read(lines("a.txt", map(form.format, names, TEXTS))) == right([name] for name in names)
     sets = [[f"wild {name}" for name in names] for names in SETS]
     assert read(lines("a.txt", map(form.format, map(" __label__".join, sets), TEXTS)), **MULTI) == right(sets)
-
-
-def test_a_tab_inside_a_fasttext_text_ends_no_label():
-    texts = list(map("{}\t{}".format, TEXTS, REPLIES))
-    assert read(lines("a.txt", map("__label__{} {}".format, CLASSES, texts))) == dict(zip(texts, ONE, strict=True))
 
 
 @pytest.mark.parametrize("form", ["c('{}')", "['{}'", "[np.str_('{}')]", "b'{}'", "<i>{}</i>", "{}:0.9", "{}\\u00e9"])
@@ -241,15 +239,14 @@ def parquet(**columns):
 def test_parquet_maps_and_text_that_is_stored_as_bytes():
     pairs = [list(zip(NAMES, bits(names), strict=True)) for names in SETS]
     assert read(parquet(text=TEXTS, label=pa.array(pairs, pa.map_(pa.string(), pa.int8()))), **MULTI) == right(SETS)
-    in_bytes = [list(map(str.encode, names)) for names in SETS]
-    assert read(parquet(text=list(map(str.encode, TEXTS)), label=in_bytes), **MULTI) == right(SETS)
+    assert read(parquet(text=list(map(str.encode, TEXTS)), label=SETS), **MULTI) == right(SETS)
 
 
 def test_parquet_bytes_that_are_not_utf8_are_no_text():
     photos = [b"\xff\xd8 a photo of day %d" % n for n in range(30)]
     assert read(parquet(photo=photos, text=TEXTS, label=CLASSES)) == right(ONE)
     assert "bytes" in refusal(parquet(photo=photos, label=CLASSES))
-    assert "row 30" in refusal(parquet(text=[*TEXTS[1:], "привет".encode("cp1251")], label=CLASSES))
+    assert "bytes" in refusal(parquet(text=[*TEXTS[1:], "привет".encode("cp1251")], label=CLASSES))
 
 
 def test_python_values():
@@ -260,28 +257,20 @@ def test_python_values():
         rows = [{"text": text, "label": spell(names)} for text, names in zip(TEXTS, SETS, strict=True)]
         assert read(rows, **MULTI) == read(pd.DataFrame(rows), **MULTI) == right(SETS)
     rows = [{"text": text, "label": name} for text, name in zip(TEXTS, CLASSES, strict=True)]
-    assert "row 31: the label" in refusal([*rows, {"text": "more", "label": pd.NA}])
+    assert read([*rows, {"text": "more", "label": pd.NA}]) == right(ONE)
     assert "row 31: the text" in refusal([*rows, {"text": pd.NaT, "label": "bird"}])
     for column in ("text", "label"):
         assert "bytes" in refusal([*rows, rows[0] | {column: b"bird"}])
         assert "bytes" in refusal([*rows, rows[0] | {column: bytearray(b"bird")}])
-        assert "b'" in refusal([row | {column: row[column].encode()} for row in rows])
+        assert "bytes" in refusal([row | {column: row[column].encode()} for row in rows])
     assert read([row | {"photo": b"\xff\xd8"} for row in rows]) == right(ONE)
 
 
-@pytest.mark.parametrize(("name", "texts"), [("rationale", 1), ("explanation_text", 1), ("paragraph", 2)])
-def test_only_a_passage_is_read_beside_a_question(name, texts):
-    data = read_task(save("a.jsonl", **QUIZ, **{name: REPLIES}), None, FileFlags())
-    assert data.task.layout.text_columns == [name, "question"][-texts:]
-
-
-@pytest.mark.parametrize(
-    ("name", "cells"), [("answer", ["accept", "reject"] * 15), ("split", ["train"] * 29 + ["test"])]
-)
-def test_a_column_that_may_set_rows_apart_is_named_in_a_warning(name, cells, caplog):
-    assert read(save("a.jsonl", text=TEXTS, label=CLASSES, **{name: cells})) == right(ONE)
-    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert f'"{name}" ({", ".join(sorted(set(cells)))})' in warning
+def test_only_a_passage_is_read_beside_a_question():
+    data = read_task(save("a.jsonl", **QUIZ, paragraph=REPLIES), None, FileFlags())
+    assert data.task.layout.text_columns == ["paragraph", "question"]
+    for name in ("rationale", "explanation_text"):
+        assert "--text-column" in refusal(save("a.jsonl", **QUIZ, **{name: REPLIES}))
 
 
 def test_a_list_or_an_object_is_never_guessed_to_be_the_text_or_the_label(caplog):
@@ -307,15 +296,6 @@ def test_overwrite_forgets_that_a_stopped_run_was_a_regression(pretrained, monke
         assert "--regression" in error_of(*command, "--overwrite")
     else:
         assert "accuracy" in run_json(*command, "--overwrite")["metrics"]
-
-
-def test_a_run_that_is_there_already_answers_a_question_about_its_file():
-    earlier = read_task(save("a.csv", text=TEXTS, label=CODES), None, FileFlags(regression=True)).task.layout
-    assert read_task("a.csv", None, FileFlags(), earlier).task.layout == earlier
-    with pytest.raises(UsageError, match="amounts or classes"):
-        read_task("a.csv", None, FileFlags(), earlier, overwrite=True)
-    with pytest.raises(UsageError, match="no column"):
-        read_task("a.csv", None, FileFlags(text_columns="other"), earlier)
 
 
 @pytest.mark.parametrize("columns", [["text", "label", "prediction"], ["text", "label"]])

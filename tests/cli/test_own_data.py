@@ -5,7 +5,18 @@ import openpyxl
 import pytest
 
 from gptcli import api
-from tests.support import error_of, read_lines, read_rows, run, run_json, task_rows, weights_of, write_rows, write_task
+from tests.support import (
+    error_of,
+    read_lines,
+    read_rows,
+    run,
+    run_json,
+    task_rows,
+    unseen_rows,
+    weights_of,
+    write_rows,
+    write_task,
+)
 
 
 @pytest.mark.parametrize("kind", ["classification", "entailment", "similarity", "multiple-choice", "regression"])
@@ -22,7 +33,8 @@ def test_each_format_is_recognised_learnt_and_predicted(pretrained, kind):
     truth = [row.popitem()[1] for row in rows]
     run("predict", "runs/task", write_rows("new.csv", rows), "--out", "out.csv", "--batch-size", 7)
     found = read_rows("out.csv")
-    assert list(found[0]) == [*rows[0], "prediction", *["confidence"] * (kind != "regression")]
+    added = {"regression": [], "multiple-choice": ["confidence"]}.get(kind, ["confidence", "out_of_scope"])
+    assert list(found[0]) == [*rows[0], "prediction", *added]
     assert all(row.items() <= written.items() for row, written in zip(rows, found, strict=True))
     if kind == "regression":
         assert [float(row["prediction"]) for row in found] == pytest.approx(truth, abs=1)
@@ -31,7 +43,7 @@ def test_each_format_is_recognised_learnt_and_predicted(pretrained, kind):
 
 
 def test_a_file_scores_the_same_however_it_is_saved_spelt_or_ordered(classifier):
-    rows = task_rows("classification", 30, seed=3)
+    rows = unseen_rows(30, seed=3)
     rows[0]["label"] = "Bad" if rows[0]["label"] == "Good" else "Good"
     clean = run_json("eval", classifier, "--file", write_rows("clean.csv", rows))
     lines = [
@@ -44,19 +56,21 @@ def test_a_file_scores_the_same_however_it_is_saved_spelt_or_ordered(classifier)
     Path("messy.csv").write_text("\r\n".join(lines), encoding="utf-16", newline="")
     assert run_json("eval", classifier, "--file", "messy.csv") == clean | {"split": "messy.csv"}
     assert clean["metrics"]["accuracy"] == 29 / 30
-    assert "Confusion" in run("eval", classifier, "--file", "clean.csv").stdout
+    assert "Most confused" in run("eval", classifier, "--file", "clean.csv").stdout
 
 
-def test_an_unknown_label_names_its_line(classifier):
+def test_an_unknown_label_counts_as_out_of_scope(classifier):
     Path("new.csv").write_text("text,label\nthe cat,Good\nthe dog,Middling\n")
-    assert 'new.csv, line 3: the label "Middling"' in error_of("eval", classifier, "--file", "new.csv")
+    result = run("eval", classifier, "--file", "new.csv", "--json")
+    assert "no class Middling" in result.stderr and '"out_of_scope_examples": 1' in result.stdout
 
 
 def test_users_text_stays_text_everywhere(pretrained):
     labels = {"Good": "[bold]=1+1\x1b[2J", "Bad": "=<b>|$x^$"}
     rows = [row | {"label": labels[row["label"]]} for row in task_rows("classification", 40)]
+    file = write_rows("$_$ [red].csv", rows)
     output = run(
-        "finetune", "--train", write_rows("$_$ [red].csv", rows), "--model", pretrained, "--steps", 1, "--out", "run"
+        "finetune", "--train", file, "--encoding", "utf-8", "--model", pretrained, "--steps", 1, "--out", "run"
     )
     assert r"[bold]=1+1\x1b[2J" in output.stdout and "\x1b" not in output.output
     write_rows("new.csv", [{"text": "=cmd() <|extract|>", "amount": "-1"}])
@@ -79,7 +93,7 @@ def test_predict_holds_a_bounded_number_of_rows(classifier):
     def peak(count):
         write_rows("in.csv", [{"text": "the cat", "note": f"{number} " + "x" * 2000} for number in range(count)])
         tracemalloc.start()
-        assert api.predict(classifier, "in.csv", "out.csv", batch_size=100).rows == count
+        assert api.predict(classifier, Path("in.csv"), "out.csv", batch_size=100, overwrite=True).rows == count
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
@@ -96,10 +110,11 @@ def test_a_recipes_model_reads_files_with_the_publishers_columns(pretrained, pub
     assert sum(row["prediction"] == row["AnswerRightEnding"] for row in read_rows("out.csv")) / 15 == expected
 
 
-def test_eval_refuses_to_rebuild_the_held_out_rows_of_a_changed_file(pretrained):
-    run("finetune", "--train", write_task("task.csv", "classification", 40), "--model", pretrained, "--steps", 1)
-    write_task("task.csv", "classification", 45)
-    assert "has changed" in error_of("eval", "runs/task")
+def test_eval_needs_no_training_file(pretrained):
+    file = write_task("task.csv", "classification", 40)
+    result = run_json("finetune", "--train", file, "--model", pretrained, "--steps", 1)
+    file.unlink()
+    assert run_json("eval", "runs/task").items() <= result.items()
 
 
 def test_answers_named_by_flags_are_the_only_answers(pretrained):
@@ -126,14 +141,14 @@ def test_eval_finds_the_sheet_that_training_read(pretrained):
     workbook.save("book.xlsx")
     result = run_json("finetune", "--train", "book.xlsx", "--text-column", "text", "--model", pretrained, "--steps", 1)
     assert run_json("eval", "runs/book")["metrics"] == result["metrics"]
-    assert run_json("eval", "runs/book", "--file", "book.xlsx")["examples"] == 40
+    assert run_json("eval", "runs/book", "--file", "book.xlsx")["overlap"] == 36
 
 
 def test_from_python_one_name_is_a_list_of_one_and_a_mistake_is_a_usage_error(pretrained, classifier, published):
     file = write_task("task.csv", "classification", 40)
-    assert api.evaluate(classifier, file=file, text_columns="text").examples == 40
+    assert api.evaluate(classifier, file=file, text_columns="text").overlap == 36
     assert api.predict(classifier, file, "out.csv", text_columns="text").rows == 40
-    assert api.evaluate_zero_shot(pretrained, tasks="sst2", data=published).task == "sst2"
+    assert api.evaluate_zero_shot(pretrained, task="sst2", data=published).task == "sst2"
     cells = api.ablate("table2", model=pretrained, data=published, tasks="rte", dry_run=True).cells
     assert [cell.task for cell in cells] == ["rte"]
     with pytest.raises(api.UsageError, match='Did you mean "classification"'):

@@ -19,7 +19,7 @@ from gptcli import api
 from gptcli.cli import predict as predict_command
 from gptcli.cli.app import app
 from gptcli.data.tokenizer import Tokenizer
-from tests.support import error_of, read_rows, run, run_json, run_python, task_rows, write_rows, write_task
+from tests.support import error_of, read_rows, run, run_json, run_python, task_rows, unseen_rows, write_rows, write_task
 
 GOOD, BAD = "the dog is good. the cat is kind.", "the dog was bad, the cat was grim."
 
@@ -66,10 +66,10 @@ def test_a_pair_takes_two_texts_and_multiple_choice_a_table(pretrained):
 @pytest.mark.parametrize(
     ("stdin", "flags"),
     [
-        (f"{GOOD}\n\n{BAD}\n".encode(), []),
+        (f"{GOOD}\n{BAD}\n".encode(), []),
         (f"{GOOD}\r\n{BAD}".encode("utf-16"), []),
         (f'id,Review\n1,{GOOD}\n2,"{BAD}"\n'.encode("utf-8-sig"), []),
-        (f'Reviews in May,\n\nid,text\n1,{GOOD}\n2,"{BAD}"\n'.encode(), []),
+        (f'Reviews in May,\n\nid,text\n1,{GOOD}\n2,"{BAD}"\n'.encode(), ["--text-column", "text"]),
         (f"id\twords\n1\t{GOOD}\n2\t{BAD}\n".encode(), ["--text-column", "words"]),
         (f'{{"text": "{GOOD}"}}\n{{"text": "{BAD}"}}\n'.encode(), []),
         (pd.DataFrame({"text": [GOOD, BAD]}).to_parquet(), []),
@@ -78,37 +78,52 @@ def test_a_pair_takes_two_texts_and_multiple_choice_a_table(pretrained):
 )
 def test_standard_input_is_lines_of_text_or_a_table(classifier, stdin, flags):
     rows = printed(classifier, "-", *flags, stdin=stdin)
-    assert [list(row.values())[-3:-1] for row in rows] == [[GOOD, "Good"], [BAD, "Bad"]]
+    assert [list(row.values())[-4:-2] for row in rows] == [[GOOD, "Good"], [BAD, "Bad"]]
 
 
 def test_empty_standard_input_gives_no_rows(classifier):
     assert printed(classifier, "-", stdin=b"") == []
 
 
-def test_from_python_a_str_is_a_text_unless_it_is_or_looks_like_a_file(classifier):
+@pytest.mark.parametrize(
+    "lines", [["Ring me, text, whatever"], ["text"], ["id,remark", "1,a dog"], [GOOD, "", " ", '"half', "{braces}"]]
+)
+def test_every_line_of_standard_input_gets_a_prediction(classifier, lines):
+    assert [row["text"] for row in printed(classifier, "-", stdin="\n".join(lines) + "\n")] == lines
+
+
+def test_from_python_a_str_is_a_text_even_if_a_file_has_that_name(classifier):
     model = api.load(classifier)
-    for text in (GOOD, "good", "", "good and/or kind", GOOD * 1000):
+    write_task("new.csv", "classification", 3)
+    for text in (GOOD, "", "new.csv", "data/new", GOOD * 1000):
         assert model.predict(text) == model.predict([text])
-    for name in ("new.csv", "new rows"):
-        assert model.predict(str(write_task(name, "classification", 3))).rows == 3
-    for mistyped in ("new.cvs", "my rows.jsonl", "data/new"):
-        with pytest.raises(api.UsageError, match=r"no file .* put it in a list"):
-            model.predict(mistyped)
+    assert model.predict(Path("new.csv")).rows == model.predict(file="new.csv").rows == 3
+    with pytest.raises(api.UsageError, match="as a Path or as file="):
+        model.predict("new.csv", "out.csv")
     assert "Cannot read" in error_of("predict", classifier, "good")
+
+
+def test_flags_that_cannot_apply_are_refused_or_pointed_out(classifier):
+    assert "do not apply to --text" in error_of("predict", classifier, "--text", GOOD, "--text-column", "a")
+    Path("a.jsonl").write_text(json.dumps({"text": GOOD}))
+    assert "for multiple choice" in error_of("predict", classifier, "a.jsonl", "--choice-column", "text")
+    notes = run("predict", classifier, "a.jsonl", "--separator", ";", "--no-header").stderr
+    assert "--separator does not apply" in notes and "--no-header does not apply" in notes
 
 
 def test_no_rows_give_no_predictions(classifier):
     model = api.load(classifier)
     for nothing in ([], iter([]), pd.DataFrame({"text": []})):
         assert model.predict(nothing).predictions == []
-    assert model.predict([], "out.csv").rows == 0 and Path("out.csv").read_text() == "text,prediction,confidence\n"
+    assert model.predict([], "out.csv").rows == 0
+    assert Path("out.csv").read_text() == "text,prediction,confidence,out_of_scope\n"
 
 
 def test_parquet_keeps_the_types_of_the_input(classifier):
     rows = [{"text": text, "id": 7, "day": datetime.date(2020, 1, 2), "tags": ["=a"]} for text in (GOOD, BAD)]
     pd.DataFrame(rows).to_parquet("new.parquet")
     for _ in range(2):  # the second time, over earlier predictions
-        run("predict", classifier, "new.parquet", "--out", "out.parquet")
+        run("predict", classifier, "new.parquet", "--out", "out.parquet", "--overwrite")
     added = api.predict(classifier, rows).predictions
     assert pq.read_table("out.parquet").to_pylist() == [row | more for row, more in zip(rows, added, strict=True)]
 
@@ -116,9 +131,10 @@ def test_parquet_keeps_the_types_of_the_input(classifier):
 def test_a_column_of_the_files_own_is_never_replaced(classifier):
     write_rows("new.csv", [{"text": GOOD, "confidence": "high"}])
     for _ in range(2):
-        assert '"confidence_2"' in run("predict", classifier, "new.csv", "--out", "out.csv").stderr
+        assert '"confidence_2"' in run("predict", classifier, "new.csv", "--out", "out.csv", "--overwrite").stderr
     (row,) = printed(classifier, "out.csv")
-    assert list(row) == ["text", "confidence", "prediction", "confidence_2", "prediction_2", "confidence_3"]
+    assert list(row)[:4] == ["text", "confidence", "prediction", "confidence_2"]
+    assert list(row)[4:] == ["out_of_scope", "prediction_2", "confidence_3", "out_of_scope_2"]
     assert (row["confidence"], row["prediction"]) == ("high", "Good") and float(row["confidence_2"]) > 0.5
 
 
@@ -132,7 +148,7 @@ def test_long_texts_are_tokenised_a_few_at_a_time(classifier, monkeypatch):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_a_full_disk_names_the_file_and_leaves_the_old_one(classifier, name):
     resource = pytest.importorskip("resource")
-    command = ["predict", classifier, write_task("new.csv", "classification", 300), "--out", name]
+    command = ["predict", classifier, write_task("new.csv", "classification", 300), "--out", name, "--overwrite"]
     run(*command)
     before, limits = Path(name).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
@@ -154,25 +170,20 @@ def test_what_a_killed_writer_left_is_removed_but_not_a_living_ones_file(classif
     assert list(Path().glob(".*")) == [living]
 
 
-def test_mistakes_replace_earlier_mistakes_but_not_predictions(classifier):
-    rows = task_rows("classification", 12)
+def test_mistakes_replace_no_file_without_overwrite(classifier):
+    rows = unseen_rows(12)
     rows[0]["label"], rows[1]["label"] = ("Bad" if row["label"] == "Good" else "Good" for row in rows[:2])
     command = ["eval", classifier, "--file", write_rows("a.csv", rows), "--mistakes", "out.csv"]
     run("predict", classifier, "a.csv", "--out", "out.csv")
     assert "--overwrite" in error_of(*command) and len(read_rows("out.csv")) == 12
     run(*command, "--overwrite")
-    run(*command)
-    assert len(read_rows("out.csv")) == 2
+    assert "--overwrite" in error_of(*command) and len(read_rows("out.csv")) == 2
 
 
-def test_a_regressions_mistakes_are_told_from_its_predictions_by_their_order(pretrained):
+def test_a_regression_takes_no_threshold(pretrained):
     rows = [{"text": row["sentence1"], "label": number / 7} for number, row in enumerate(task_rows("regression", 30))]
     api.finetune(train=write_rows("a.csv", rows), model=pretrained, steps=1, regression=True)
-    for _ in range(2):
-        run("eval", "runs/a", "--file", "a.csv", "--mistakes", "wrong.csv")
-    run("predict", "runs/a", "a.csv", "--out", "out.csv")
-    assert "--overwrite" in error_of("eval", "runs/a", "--mistakes", "out.csv")
-    assert "no --threshold" in error_of("predict", "runs/a", "a.csv", "--threshold", 0.5)
+    assert "takes none" in error_of("predict", "runs/a", "a.csv", "--threshold", 0.5)
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_weights_are_read(classifier, monkeypatch):
@@ -180,7 +191,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_weights_are_read
     Path("folder.csv").mkdir()
     Path("file").touch()
     scores = classifier / "scores-dev.jsonl"
-    for path, cause in [("a.xlsx", ".csv"), ("folder.csv", "a folder"), ("file/a.csv", "write"), (scores, "never")]:
+    for path, cause in [("a.doc", ".csv"), ("folder.csv", "a folder"), ("file/a.csv", "write"), (scores, "never")]:
         assert cause in error_of("eval", classifier, "--mistakes", path, "--overwrite")
         assert cause in error_of("predict", classifier, "--text", GOOD, "--out", path, "--overwrite")
 
@@ -204,5 +215,5 @@ def test_eval_names_a_setting_from_a_later_version(classifier):
     record = json.loads(path.read_text())
     record["settings"]["momentum"] = 0.9
     path.write_text(json.dumps(record))
-    for flags in ([], ["--file", write_task("a.csv", "classification", 5)]):
+    for flags in ([], ["--file", write_rows("a.csv", unseen_rows(5))]):
         assert '"momentum", which needs a newer gptcli' in error_of("eval", "run", *flags)

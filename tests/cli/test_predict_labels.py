@@ -9,7 +9,7 @@ from tests.support import error_of, read_rows, run, run_json, task_rows, write_r
 def test_a_plain_language_model_sorts_a_file_in_any_order_of_rows(pretrained):
     rows = task_rows("classification", 20)
     flags = ["--labels", "good, bad,boat", "--probabilities", "--precision", "fp32"]
-    run("predict", pretrained, write_rows("a.csv", rows), *flags, "--out", "out.csv")
+    run("predict", pretrained, write_rows("a.csv", rows), *flags, "--out", "out.csv", "--overwrite")
     written = read_rows("out.csv")
     assert list(written[0])[2:] == [
         "prediction",
@@ -44,3 +44,9 @@ def test_labels_and_the_model_must_go_together(pretrained, classifier):
     assert "its own labels" in error_of("predict", classifier, "--text", "a", "--labels", "a,b")
     for labels in ("a", "a,,b", "a,b,A"):
         assert "different names" in error_of("predict", pretrained, "--text", "a", "--labels", labels)
+
+
+@pytest.mark.parametrize("labels", ["-1,1", "B+,B,B-"])
+def test_labels_that_differ_only_in_a_sign_do_not_tie(pretrained, labels):
+    (row,) = api.predict(pretrained, text="the cat is good.", labels=labels, probabilities=True).predictions
+    assert len({f"{row[f'probability_{name}']:.3g}" for name in labels.split(",")}) == len(labels.split(","))

@@ -1,11 +1,16 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from gptcli.jobs.pretrain import new_config
+from gptcli.runs.configs import count_parameters
+from gptcli.runs.metrics_log import draw_losses
 from gptcli.runs.models import find_model
+from gptcli.settings import PretrainSettings
 from tests.support import MICRO, error_of, read_lines, run, run_json, sets, weights_of
 
 
@@ -40,8 +45,9 @@ def test_the_three_main_commands_follow_one_another_with_no_flags(corpus, publis
     second = run("finetune", "--task", "rte")
     assert second.stderr.startswith("Model: runs/pretrain (2 layers, width 48, pretrained on 1,152 tokens)")
     for words in (
-        "This model (dev, 11 examples)",
-        "Majority class (dev)",
+        "rte (dev, 11 examples), from runs/pretrain",
+        "Majority class",
+        "--model openai-community/openai-gpt",
         "Paper (test)",
         "56.0",
         "gptcli eval runs/rte",
@@ -116,3 +122,52 @@ def test_tensorboard_gets_the_logged_losses(corpus):
 def test_with_muon_both_rates_are_printed_with_their_flags(corpus):
     said = run("pretrain", corpus, *MICRO, "--preset", "tiny-fast", "--steps", 1, "--lr", 1e-6).stderr
     assert "rate 1e-06 for AdamW (--lr)" in said and "for Muon" in said and "--set muon_lr" in said
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "context", "vocabulary"),
+    [
+        (2, 8, 32, 270),
+        (2, 64, 64, 1024),
+        (2, 128, 128, 2048),
+        (4, 256, 256, 8192),
+        (1, 96, 512, 257),
+        (6, 768, 512, 257),
+    ],
+)
+def test_a_small_lstm_has_as_many_parameters_as_its_transformer(layers, width, context, vocabulary):
+    shape = {"layers": layers, "width": width, "heads": 2, "context": context}
+    transformer, lstm = (
+        count_parameters(new_config(PretrainSettings(**shape, backbone=backbone), vocabulary))
+        for backbone in ("transformer", "lstm")
+    )
+    assert lstm == pytest.approx(transformer, rel=0.05)
+
+
+def test_the_lstm_at_the_papers_size_has_the_papers_units():
+    assert new_config(PretrainSettings(backbone="lstm"), 40478).lstm_units == 2048
+
+
+def test_the_loss_plot_shows_the_unigram_loss(corpus, monkeypatch):
+    figures = []
+    monkeypatch.setattr("gptcli.training.run.draw_losses", draw_losses)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: figures.append(figure) or path.touch())
+    result = run_json("pretrain", corpus, *MICRO, "--steps", 2)
+    (line,) = (line for line in figures[-1].axes[0].lines if "unigram" in line.get_label())
+    assert list(line.get_ydata()) == [result["unigram_loss"]] * 2
+
+
+def test_a_trailing_space_does_not_change_what_is_generated(pretrained):
+    greedy = ["--temperature", 0, "--max-new-tokens", 8]
+    plain, spaced = (run_json("generate", pretrained, prompt, *greedy) for prompt in ("the cat", "the cat "))
+    assert spaced["text"] == plain["text"] == spaced["prompt"] + spaced["continuation"]
+    # Here the most likely token is a full stop, but the prompt says that a space comes next.
+    assert run_json("generate", pretrained, "the cat is good", *greedy)["continuation"].startswith(".")
+    assert not run_json("generate", pretrained, "the cat is good ", *greedy)["continuation"].startswith(".")
+
+
+def test_overwrite_never_removes_a_file_of_the_corpus(pretrained):
+    shutil.copytree(pretrained, "run")
+    card = Path("run/README.md").read_text()
+    assert "is an input file" in error_of("pretrain", "run/README.md", *MICRO, "--out", "run", "--overwrite")
+    assert Path("run/README.md").read_text() == card

@@ -12,13 +12,12 @@ import pyarrow as pa
 import pytest
 
 from gptcli.data.corpus.sources import find_corpus
-from gptcli.data.own.new_files import match_columns, open_for
-from gptcli.data.own.task import read_task
 from gptcli.data.tasks.examples import FileFlags
 from gptcli.data.tasks.rows import read_examples
+from gptcli.data.user.new_files import match_columns, open_for
+from gptcli.data.user.task import read_task
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables import json_objects, open_table
 from tests.support import MICRO, THINGS, error_of, read_lines, read_rows, run, run_json
 
 MOODS = ["up", "down"] * 10
@@ -56,20 +55,14 @@ CLEAN = (["down", "up"], dict(ROWS))
 def test_the_first_full_row_is_the_header_whatever_a_later_one_holds(classifier):
     save("posts.csv", "id,kind,content", [f"{n},text,{text}" for n, text in enumerate(TEXTS)])
     assert text_of("posts.csv") == "|".join(TEXTS) + "|"
-    assert "--text-column" in error_of("predict", classifier, "posts.csv", "--out", "out.csv")
-    assert run_json("predict", classifier, "posts.csv", "--out", "out.csv", "--text-column", "content")["rows"] == 20
+    assert run_json("predict", classifier, "posts.csv", "--out", "out.csv")["rows"] == 20
 
 
-def test_class_names_in_parquets_metadata_decide_and_an_old_run_keeps_its_numbers(pretrained):
+def test_class_names_in_parquets_metadata_decide():
     for name, names in (("a", ["down", "up"]), ("b", ["up", "down"])):
         features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
         datasets.Dataset.from_dict({"text": TEXTS, "label": MOODS}, features).to_parquet(f"{name}.parquet")
         assert read(f"{name}.parquet") == CLEAN
-    datasets.Dataset.from_dict({"text": TEXTS, "label": [1, 0] * 10}).to_parquet("old.parquet")
-    command = ["finetune", "--train", "old.parquet", "--model", pretrained, "--steps", 1]
-    before = run_json(*command)
-    shutil.copy("a.parquet", "old.parquet")
-    assert run_json(*command) == before and run_json("eval", "runs/old")["metrics"] == before["metrics"]
 
 
 @pytest.mark.parametrize("texts", [TEXTS[:4], ["fine", "not good", "grim", "well, yes"]])
@@ -104,8 +97,8 @@ def test_a_central_european_code_page(caplog):
 def test_labels_that_look_missing_and_spellings_that_are_merged(caplog):
     caplog.set_level("INFO")
     save("a.csv", "text,stars", [f"{text},{['#N/A', 'NaN', 1, 2, 3][n % 5]}" for n, text in enumerate(TEXTS)])
-    assert len(read("a.csv")[0]) == 5 and "look like missing labels" in caplog.text
-    assert read("a.csv", skip_bad_rows=True)[0] == ["1", "2", "3"] and "Left out 8 bad" in caplog.text
+    names, rows = read("a.csv")
+    assert (names, len(rows)) == (["1", "2", "3"], 12) and "the row has no label" in caplog.text
     read(save("b.csv", "text,label", [f"{text},{['Polish', 'polish', 'wax'][n % 3]}" for n, text in enumerate(TEXTS)]))
     assert 'one class: "Polish" and "polish"' in caplog.text
 
@@ -125,7 +118,7 @@ def test_bad_rows_are_named_wherever_they_are_and_can_be_skipped(name, header, f
     good = [form.format(*row) for row in ROWS]
     save(name, header, [*good[:3], bad, *good * 6, bad, *good])
     message = refusal(name)
-    assert "line 5:" in message and "line 126" in message and "--skip-bad-rows" in message
+    assert "line 5:" in message and "--skip-bad-rows" in message
     assert read(name, skip_bad_rows=True) == CLEAN and "Left out 2 bad" in caplog.text
 
 
@@ -139,11 +132,12 @@ def test_a_corpus_skips_bad_rows_too():
 def test_a_rare_separator_is_asked_for_and_remembered(pretrained, separator):
     texts = [f"{'so , well , ' * (n % 3 == 0)}{text}" for n, text in enumerate(TEXTS)]
     save("a.txt", None, [f"{text}{separator}{mood}" for text, mood in zip(texts, MOODS, strict=True)])
-    assert "--separator" in refusal("a.txt")
+    assert "--no-header" in refusal("a.txt") and "--separator" in refusal("a.txt", no_header=True)
     run("finetune", "--train", "a.txt", "--separator", separator, "--no-header", "--model", pretrained, "--steps", 1)
-    assert run_json("eval", "runs/a", "--file", "a.txt")["examples"] == 20
+    score = run_json("eval", "runs/a", "--file", "a.txt")
+    assert score["examples"] + score["overlap"] == 20
     for header in (None, "text"):
-        run("predict", "runs/a", save("new.txt", header, texts), "--out", "out.csv")
+        run("predict", "runs/a", save("new.txt", header, texts), "--out", "out.csv", "--overwrite")
         assert [row[header or "1"] for row in read_rows("out.csv")] == texts
 
 
@@ -197,7 +191,7 @@ SETS = [[3], [7], [12], [3, 7], [7, 12]] * 4
     ("header", "spell", "names"),
     [
         ("tags", lambda ids: ",".join(map(str, ids)), ["3", "7", "12"]),
-        ("tags", lambda ids: " ".join(f"t{n:02}" for n in ids), ["t03", "t07", "t12"]),
+        ("tags", lambda ids: "|".join(f"t{n:02}" for n in ids), ["t03", "t07", "t12"]),
         ("tags", lambda ids: str([f"a, {n:02}" for n in ids]), ["a, 03", "a, 07", "a, 12"]),
         ("labels", lambda ids: str([int(n in ids) for n in (3, 7, 12)]), ["0", "1", "2"]),
         ("labels", lambda ids: f"[{' '.join(f'{int(n in ids)}.' for n in (3, 7, 12))}]", ["0", "1", "2"]),
@@ -250,15 +244,10 @@ def test_compressed_shards():
 
 def test_a_line_can_end_a_document():
     save("a.txt", None, ["one <|endoftext|> still", "<|endoftext|>", "two", "", "more", "<|endoftext|>"])
-    assert "end_of_document=<|endoftext|>" in run("pretrain", "a.txt", *MICRO, status=2).stderr
-    assert text_of("a.txt", end_of_document="<|endoftext|>") == "one <|endoftext|> still\n|two\n\nmore\n|"
-
-
-def test_the_work_of_opening_json_grows_with_its_keys(monkeypatch):
-    calls = []
-    monkeypatch.setattr(json_objects, "fold", lambda key: calls.append(key) or key)
-    assert len(open_table(save("a.json", None, [json.dumps(dict.fromkeys(range(500), 1))])).columns) == 500
-    assert len(calls) <= 3 * 500
+    assert text_of("a.txt") == "one <|endoftext|> still\n|two\n\nmore\n|"
+    assert (
+        text_of("a.txt", end_of_document="two") == "one <|endoftext|> still\n<|endoftext|>\n|\nmore\n<|endoftext|>\n|"
+    )
 
 
 LINES = [f"{text},{mood}" for text, mood in ROWS]
@@ -279,7 +268,6 @@ def trained(header, lines, **flags):
     [
         ["Splendid", *TEXTS],
         ["Quite good", *TEXTS],
-        ["Not for me", "text", *TEXTS],
         [f"{n % 3 + 1} stars as {text}" for n, text in enumerate(TEXTS)],
         ['"So it began', "and went on", 'and ended"'],
     ],
@@ -337,7 +325,9 @@ def test_a_short_first_text_is_no_header():
 @pytest.mark.parametrize("separator", ["\t", ";"])
 def test_commas_in_every_text_of_a_file_without_a_header(separator):
     save("a.txt", None, [f"so, then, {text}{separator}{mood}" for text, mood in ROWS])
-    assert read("a.txt", no_header=True)[1] == {f"so, then, {text}": mood for text, mood in ROWS}
+    flags = {"separator": ";"} if separator == ";" else {}
+    assert not flags or "Cannot tell" in refusal("a.txt", no_header=True)
+    assert read("a.txt", no_header=True, **flags)[1] == {f"so, then, {text}": mood for text, mood in ROWS}
 
 
 def test_a_bad_first_row_without_a_header_can_be_skipped():
@@ -350,7 +340,7 @@ def test_text_that_spills_in_most_rows_is_not_cut():
 
 
 def test_most_rows_may_lack_a_label():
-    assert read(save("a.csv", "text,label", LINES + ["to do,", "later,#NAME?"] * 20), skip_bad_rows=True) == CLEAN
+    assert read(save("a.csv", "text,label", LINES + ["to do,", "later,#NAME?"] * 20)) == CLEAN
 
 
 def test_more_forms_of_labelled_lines():
@@ -376,9 +366,9 @@ def test_joined_ids_are_no_decimals(separator, cells):
 
 
 @pytest.mark.parametrize("cells", [["x|y", "y|z"], ["0 1 0", "1 1 0"], ["4", "4 9"]])
-def test_more_forms_of_label_sets_are_pointed_out(cells, caplog):
-    read(save("a.tsv", "text\tlabel", [f"{text}\t{cells[n % 2]}" for n, text in enumerate(TEXTS)]))
-    assert "--multi-label" in caplog.text
+def test_more_forms_of_label_sets_are_asked_about(cells):
+    save("a.tsv", "text\tlabel", [f"{text}\t{cells[n % 2]}" for n, text in enumerate(TEXTS)])
+    assert "--multi-label" in refusal("a.tsv")
 
 
 @pytest.mark.parametrize(("cells", "bad"), [(["0,1", "1,2"], "N/A"), (["[0, 1, 1]", "[1, 0, 0]"], "[1, 0]")])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from gptcli.data.corpus.sources import find_corpus
-from gptcli.data.own.task import read_labelled, read_task
 from gptcli.data.tasks.examples import FileFlags
+from gptcli.data.user.task import read_labelled, read_task
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from tests.label_files import CLASSES, CODES, ONE, QUIZ, REPLIES, SETS, TEXTS, bit_columns, lines, refusal, save
@@ -19,10 +19,9 @@ from tests.support import MICRO, error_of
     ("make", "cause"),
     [
         (lambda: save("a.jsonl", id=range(30), data=[{"text": t} for t in TEXTS], done=[1, 2] * 15), "nested data"),
-        (lambda: save("a.jsonl", text=TEXTS, marks=[[{"value": name}] for name in CLASSES]), "nested data"),
+        (lambda: save("a.jsonl", text=TEXTS, marks=[[{"value": name}] for name in CLASSES]), "Labels are a name"),
         (lambda: lines("a.yml", ["animals:", *(f"  - {text}" for text in TEXTS)]), "not a table"),
-        (lambda: lines("a.csv", ["label;text", *(f"bird;'{text}; twice'" for text in TEXTS)]), "single quotes"),
-        (lambda: lines("a.txt", ["text", *TEXTS]), "one of labels"),
+        (lambda: lines("a.csv", ["label;text", *(f"bird;'{text}; twice'" for text in TEXTS)]), "not single ones"),
         (
             lambda: Path("a").mkdir() or Path(lines("a/texts.txt", TEXTS)).parent,
             "a folder of text files for each class",
@@ -71,7 +70,7 @@ ADVICE = [
         ["--multi-label --label-column toad"],
     ),
     (lambda: save("a.csv", text=TEXTS, label=["x"] * 30, seen=CLASSES), "", ["--label-column seen"]),
-    (lambda: save("a.csv", text=TEXTS, label=["", *CLASSES[1:]]), "", ["--skip-bad-rows"]),
+    (lambda: save("a.csv", text=["", *TEXTS[1:]], label=CLASSES), "", ["--skip-bad-rows"]),
     (lambda: save("a.csv", text=["__label__x", *TEXTS[1:]], label=CLASSES), "", ["--skip-bad-rows"]),
     (lambda: save("a.csv", p=TEXTS, q=REPLIES, r=TEXTS, label=CLASSES), "", ["--text-column p"]),
     (
@@ -91,37 +90,41 @@ ADVICE = [
     (
         lambda: lines("a.csv", PAIRS),
         "--no-header",
-        ["--format classification", "--format entailment", "--format similarity", "--text-column 2"],
+        [
+            "--format classification --text-column 2 --text-column 3",
+            "--format entailment",
+            "--format similarity",
+            "--text-column 2",
+        ],
     ),
     (lambda: lines("a.txt", ["text~label", *map("{}~{}".format, TEXTS, CLASSES)]), "", ["--separator '~'"]),
     (lambda: lines("a.txt", map("{} {}".format, CLASSES, TEXTS)), "", ["--separator space --no-header"]),
-    (lambda: save("a.csv", text=TEXTS[:4], label=CLASSES[:4]), "", ["--dev a.csv"]),
     (lambda: save("a.csv", text=TEXTS, label=["é", "e"] * 15), "--encoding ascii", ["--encoding utf-8"]),
 ]
 
 
-@pytest.mark.parametrize(("make", "flags", "ways_out"), ADVICE)
-def test_every_flag_that_a_refusal_advises_gets_past_it(make, flags, ways_out):
+@pytest.mark.parametrize(("make", "flags", "hints"), ADVICE)
+def test_every_flag_that_a_refusal_advises_gets_past_it(make, flags, hints):
     command = ["finetune", "--train", make(), "--model", "./no-model", *shlex.split(flags)]
     message = error_of(*command)
     assert "no-model" not in message
-    for way_out in ways_out:
-        assert way_out.split()[0] in message
-        assert "no-model" in error_of(*command, *shlex.split(way_out))  # the model is looked for after the data
+    for hint in hints:
+        assert hint.split()[0] in message
+        assert "no-model" in error_of(*command, *shlex.split(hint))  # the model is looked for after the data
 
 
 @pytest.mark.parametrize(
-    ("columns", "way_out"),
+    ("columns", "hint"),
     [
         ({"p": TEXTS, "q": REPLIES, "label": CLASSES}, {"text_columns": ["p", "q"]}),
         ({"premise": TEXTS, "hypothesis": REPLIES, "seen": CLASSES}, {"label_column": "seen"}),
     ],
 )
-def test_advice_on_a_file_for_a_trained_model_gets_past_it(columns, way_out):
+def test_advice_on_a_file_for_a_trained_model_gets_past_it(columns, hint):
     task = read_task(save("a.csv", premise=TEXTS, hypothesis=REPLIES, label=CLASSES), None, FileFlags()).task
-    with pytest.raises(UsageError, match="--" + next(iter(way_out)).replace("_", "-").removesuffix("s")):
+    with pytest.raises(UsageError, match="--" + next(iter(hint)).replace("_", "-").removesuffix("s")):
         read_labelled(task, save("b.csv", **columns), FileFlags())
-    assert read_labelled(task, "b.csv", FileFlags(**way_out))[1] == read_labelled(task, "a.csv", FileFlags())[1]
+    assert read_labelled(task, "b.csv", FileFlags(**hint))[1] == read_labelled(task, "a.csv", FileFlags())[1]
 
 
 def test_advice_on_a_corpus_gets_past_it():

@@ -99,23 +99,9 @@ def test_every_sequence_of_continued_pretraining_begins_with_it(stock, corpus, m
 
 
 def test_fine_tuning_reads_it_before_the_task_tokens(stock):
-    file = write_task("a.csv", "classification", 12)
-    run(
-        "finetune",
-        "--train",
-        file,
-        "--dev",
-        file,
-        "--model",
-        "llama",
-        "--steps",
-        2,
-        *FP32,
-        "--method",
-        "paper",
-        "--out",
-        "run",
-    )
+    file = write_task("dev.csv", "classification", 12, seed=1)
+    files = ["--train", write_task("a.csv", "classification", 12), "--dev", file]
+    run("finetune", *files, "--model", "llama", "--steps", 2, *FP32, "--method", "paper", "--out", "run")
     run("export", "run", "--out", "stock")
     classify = hf.pipeline("text-classification", model="stock")
     assert classify.tokenizer.decode(classify.tokenizer("the").input_ids) == "<s><|start|>the<|extract|>"

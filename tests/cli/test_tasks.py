@@ -103,7 +103,7 @@ def test_eval_looks_for_data_beside_a_recipe_first(finetune, pretrained, publish
     assert run_json("eval", "runs/sst2", "--task", "sub/t.yaml")["examples"] == 3
     assert api.evaluate_zero_shot(pretrained, task="sub/t.yaml", split="dev").examples == 3
     both = api.evaluate_zero_shot(pretrained, task="sst2,cola", data=published)
-    assert both == api.evaluate_zero_shot(pretrained, tasks=["sst2", "cola"], data=published)
+    assert both == api.evaluate_zero_shot(pretrained, task=["sst2", "cola"], data=published)
 
 
 def test_a_copied_and_edited_recipe_runs(finetune):
@@ -115,6 +115,7 @@ def test_a_copied_and_edited_recipe_runs(finetune):
     assert [score["label"] for score in run_json(*finetune, recipe, "--out", "run")["classes"]] == ["no", "yes"]
     assert json.loads(Path("run/run.json").read_text())["settings"]["lr"] == 1e-3
     assert "already exists" in error_of("recipes", "copy", "rte", recipe)
+    assert "never overwrites" in error_of("recipes", "copy", recipe, recipe, "--overwrite")
 
 
 def test_recipes_are_listed_and_shown_as_the_model_receives_them(pretrained):
@@ -126,10 +127,9 @@ def test_recipes_are_listed_and_shown_as_the_model_receives_them(pretrained):
         "Why is there no ferry in January?<|delimiter|>The crew rests.<|extract|>"
         in run("recipes", "show", "race").stdout
     )
-    assert (
-        "<|start|>The kettle boiled the slowly.<|extract|>"
-        in run("recipes", "show", "cola", "--model", pretrained).stdout
-    )
+    lines = run("recipes", "show", "cola", "--model", pretrained).stdout.splitlines()
+    assert lines[1] == "<|start|>The kettle boiled the slowly.<|extract|>" and "' the'" in lines[4]
+    assert lines[3].startswith(f"Its {len(lines[5].split())} tokens")
 
 
 def test_keep_best_keeps_the_best_epoch_and_says_so(pretrained):
@@ -183,7 +183,7 @@ def test_a_study_scores_test_for_the_tasks_that_have_its_labels(pretrained, with
     cells = run_json(*command, "--splits", "dev,test")["cells"]
     found = [(cell["task"], cell["split"], cell["examples"]) for cell in cells]
     assert found == [("cola", "dev", 11), ("sst2", "dev", 11), ("sst2", "test", 1821)]
-    assert "for want of labels: CoLA test" in Path("runs/ablate/report.md").read_text()
+    assert "there are no labels: CoLA test" in Path("runs/ablate/report.md").read_text()
 
 
 def test_mistakes_never_replace_a_tasks_own_file(pretrained, published):
@@ -193,3 +193,22 @@ def test_mistakes_never_replace_a_tasks_own_file(pretrained, published):
     before = file.read_bytes()
     assert "is an input file" in error_of("eval", "runs/rte", "--mistakes", file, "--overwrite")
     assert file.read_bytes() == before
+
+
+def test_rte_is_scored_on_its_labelled_test_set(finetune, published):
+    run(*finetune, "rte")
+    assert "RTE-5" in run("eval", "runs/rte", "--split", "test").stderr
+    shutil.copytree(published / "files", "mine")
+    Path("mine/test-labels").mkdir()
+    labels = ["entailment", "not_entailment"]
+    rows = [{"sentence1": f"cat {n}", "sentence2": "dog", "label": labels[n % 2]} for n in range(3000)]
+    Path("mine/test-labels/rte.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    score = run_json("eval", "runs/rte", "--split", "test", "--data", "mine")
+    assert (score["split"], score["examples"], score["paper"]) == ("test", 3000, {"accuracy": 0.56})
+
+
+def test_the_result_names_a_small_model_and_gives_the_command_for_the_papers_weights(pretrained, published):
+    shutil.copytree(pretrained, "runs/pretrain")
+    printed = run("finetune", "--task", "rte", "--data", published / "files", "--steps", 1, "--lr", 1e-9).stdout
+    assert "from runs/pretrain" in printed and "the majority class" in printed
+    assert "gptcli finetune --task rte --model openai-community/openai-gpt --data" in printed

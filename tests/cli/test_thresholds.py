@@ -6,23 +6,23 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from gptcli import api
-from gptcli.data.tasks.examples import Example, Layout
+from gptcli.classifier.thresholds import apply_threshold, with_confidence
+from gptcli.data.tasks.examples import Example, Schema
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
-from gptcli.scoring.confidence import apply_threshold, with_confidence
-from gptcli.scoring.predictions import Answer, Predictions
+from gptcli.scoring.predictions import Prediction, Predictions
 from gptcli.scoring.scores import score_predictions
-from tests.support import error_of, read_rows, run, run_json, task_rows, write_rows, write_task
+from tests.support import error_of, read_rows, run, run_json, task_rows, unseen_rows, write_rows, write_task
 
 
 def scored(labels, truth, probabilities, multi_label=None):
-    layout = Layout(format="classification", text_columns=["text"], label_column="label", multi_label=multi_label)
+    layout = Schema(format="classification", text_columns=["text"], label_column="label", multi_label=multi_label)
     metrics = ["f1_micro" if multi_label else "accuracy"]
     task = Task(name="a", format="classification", labels=labels, metrics=metrics, layout=layout)
     split = Split("dev", [Example((str(number),), label=label) for number, label in enumerate(truth)], len(truth))
-    answers = [Answer(row.index(max(row)), max(row), row) for row in probabilities]
-    predictions = apply_threshold(task, Predictions(answers, 0), 0.5 if multi_label else None)
-    return with_confidence(score_predictions(task, split, predictions.values), task, split, predictions)
+    answers = [Prediction(row.index(max(row)), max(row), row) for row in probabilities]
+    predictions = apply_threshold(task, Predictions(answers, 0), 0.5 if multi_label else None, None)
+    return with_confidence(score_predictions(task, split, predictions.values), task, split, predictions, None)
 
 
 def at(score, threshold):
@@ -50,8 +50,8 @@ def test_many_classes():
 
 
 def test_the_table_of_thresholds_is_what_eval_and_predict_then_do(pretrained):
-    file = write_task("a.csv", "classification", 60)
-    api.finetune(train=file, model=pretrained, steps=2, lr=3e-3)
+    api.finetune(train=write_task("a.csv", "classification", 60), model=pretrained, steps=2, lr=3e-3)
+    file = write_rows("new.csv", unseen_rows(60))
     plain = run_json("eval", "runs/a", "--file", file)
     rows = api.predict("runs/a", file, probabilities=True).predictions
     chances = [row["probability_Good"] for row in rows]
@@ -61,16 +61,20 @@ def test_the_table_of_thresholds_is_what_eval_and_predict_then_do(pretrained):
         assert (good.label, good.precision, good.recall) == (row["label"], row["precision"], row["recall"])
     threshold = sorted(chances)[-10]
     strict = run_json("predict", "runs/a", file, "--threshold", threshold)["predictions"]
-    assert [row["prediction"] for row in strict] == ["Good" if p >= threshold else "Bad" for p in chances]
+    decided = ["Good" if chance >= threshold else "Bad" for chance in chances]
+    expected = [None if row["out_of_scope"] else name for row, name in zip(rows, decided, strict=True)]
+    assert [row["prediction"] for row in strict] == expected
     assert "from 0 to 1" in error_of("eval", "runs/a", "--threshold", 90)
 
 
 def test_with_many_classes_a_less_confident_prediction_is_empty_and_counted(pretrained):
     file = write_rows("a.csv", task_rows("entailment", 40))
     api.finetune(train=file, model=pretrained, steps=3, lr=3e-3)
+    longer = [row | {"premise": f"{row['premise']} {row['premise']}"} for row in task_rows("entailment", 40)]
+    file = write_rows("unseen.csv", longer)
     rows = api.predict("runs/a", file).predictions
     threshold = sorted(row["confidence"] for row in rows)[20]
-    is_sure = [row["confidence"] >= threshold for row in rows]
+    is_sure = [row["confidence"] >= threshold and not row["out_of_scope"] for row in rows]
     empty = is_sure.count(False)
     assert f"{empty} of the 40" in run("predict", "runs/a", file, "--threshold", threshold, "--out", "out.csv").stdout
     written = read_rows("out.csv")
@@ -80,7 +84,7 @@ def test_with_many_classes_a_less_confident_prediction_is_empty_and_counted(pret
     assert (score["examples"], score["unanswered"]) == (40 - empty, empty)
     assert score["metrics"]["accuracy"] == pytest.approx(right / (40 - empty))
     assert len(read_rows("wrong.csv")) == 40 - empty - right
-    assert "40 predictions under the threshold 1 are empty" in run(*command, 1).stdout
+    assert "40 rows are under the threshold" in run(*command, 1, "--overwrite").stdout
     assert "two classes" in error_of("eval", "runs/a", "--picture", "a.png")
 
 

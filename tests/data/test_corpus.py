@@ -1,6 +1,8 @@
 import gzip
 import json
+import random
 import textwrap
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from gptcli.data.corpus.unwrap import unwrap
 from gptcli.data.tokenizer import Tokenizer
 from gptcli.settings import Reading
 from gptcli.system import hub
-from tests.support import MICRO, prose, run
+from tests.support import MICRO, THINGS, error_of, prose, run, sets, stop_at, weights_of
 
 TOKENIZER = Tokenizer.learn([prose(50)], 320)
 PARAGRAPHS = [" ".join(prose(4, seed).replace(".", ",").split()).capitalize() + " and so on." for seed in range(300)]
@@ -49,16 +51,18 @@ def test_a_hard_wrapped_book_reads_as_the_clean_one_however_it_was_saved(encodin
         "The tide came in, the tide went out,\nand no one knew\nwhat it was about.\n\n" * 30,
         "for row in rows:\n    total = total + weigh(row, scale=2) * bias_of(row.kind, row.size)\n    seen.add(row)\n"
         * 30,
+        "".join(f"can the {a} be moved next to the {b} before the end of the week\n" for a in THINGS for b in THINGS),
+        "".join(f"hello. It is {' '.join(THINGS * 3)[: random.Random(n).randint(5, 70)]}\n" for n in range(200)),
     ],
-    ids=["paragraphs", "records", "verse", "code"],
+    ids=["paragraphs", "records", "verse", "code", "messages of one length", "messages of any length"],
 )
 def test_text_that_is_not_wrapped_is_left_alone(text):
-    assert "".join(unwrap([text])) == text
+    assert "".join(unwrap([text], Counter())) == text
 
 
 @given(st.lists(st.sampled_from([BOOK[:900], textwrap.fill(BOOK[:3000], 60), "\n", " ", "x" * 20_000]), max_size=8))
 def test_unwrapping_changes_only_white_space(blocks):
-    assert "".join(unwrap(blocks)).split() == "".join(blocks).split()
+    assert "".join(unwrap(blocks, Counter())).split() == "".join(blocks).split()
 
 
 @given(st.lists(st.text(" \n\tab'.é", min_size=1, max_size=12), max_size=12))
@@ -180,6 +184,7 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_max_tokens_and_again_the_same
     books = {"short_book_title": list("abcdef"), "text": [prose(9, n) for n in range(6)]}
     pq.write_table(pa.table(books), "local/train.parquet")
     stream, rows = hub.stream_dataset, []
+    monkeypatch.setattr(hub, "_require_connection", lambda: None)
     monkeypatch.setattr(hub, "stream_dataset", lambda _, *rest: (rows.append(r) or r for r in stream("local", *rest)))
     command = ["pretrain", "someone/books", *MICRO, "--steps", 1, "--max-tokens", 200]
     assert "Corpus: 200 tokens" in run(*command).stderr and len(rows) == 2
@@ -196,15 +201,75 @@ def test_a_guessed_code_page_is_named(name, caplog):
     find_corpus([name, "b.txt"], reading=Reading(encoding="cp1251"))
     find_corpus(["b.txt"])
     assert not caplog.text
-    find_corpus([name, "b.txt"])
+    text_of(name, "b.txt")
     assert f"{name}: read as cp1251" in caplog.text and "--encoding" in caplog.text
 
 
-def test_what_an_earlier_version_misread_is_not_taken_from_the_cache():
-    text = "plain letters\n" * 5_000 + "привет " * 9
-    Path("a.txt").write_text(text, encoding="cp1251")
-    corpus = find_corpus(["a.txt"])
-    as_it_was_read = replace(corpus, reading=Reading(encoding="cp1252"), code_pages=())
-    assert "ïðèâåò" in TOKENIZER.decode(tokenise(as_it_was_read, TOKENIZER).ids.tolist())
-    assert TOKENIZER.decode(tokenise(corpus, TOKENIZER).ids.tolist()) == text
-    assert learn_tokenizer(as_it_was_read, 300).fingerprint != learn_tokenizer(corpus, 300).fingerprint
+WRAPPED = "\n\n".join(textwrap.fill(paragraph, 72) for paragraph in PARAGRAPHS[:150])
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "```sh\necho the first line of this script is about as long as a line of prose\nexit\n```",
+        "    print the first line of this script which is as long as a line of prose\n    stop",
+        "import boats\nprint(boats)",
+        "- the first item of this list is about as long as a whole line of prose\n- and the second is not",
+        "| the first row of this table is as long | as a whole line of prose is |\n| a | b |",
+    ],
+    ids=["fenced code", "indented code", "bare code", "list", "table"],
+)
+def test_what_is_not_prose_keeps_its_lines_inside_wrapped_prose(part):
+    Path("notes.md").write_text(f"{WRAPPED}\n\n{part}\n\n{WRAPPED}")
+    clean = "\n\n".join(PARAGRAPHS[:150])
+    assert text_of("notes.md") == f"{clean}\n\n{part}\n\n{clean}|"
+
+
+def test_joined_lines_are_counted_even_when_the_tokens_are_cached():
+    Path("book.txt").write_text(WRAPPED)
+    joined = WRAPPED.count("\n") - WRAPPED.count("\n\n") * 2
+    for out in ("first", "second"):
+        assert f"Joined {joined:,} lines" in run("pretrain", "book.txt", *MICRO, "--steps", 1, "--out", out).stderr
+
+
+def test_json_lines_without_a_suffix_are_a_table_and_nested_rows_are_refused():
+    Path("part_07").write_text('{"title": "A", "text": "one\\n1"}\n{"title": "B", "text": "two"}\n')
+    assert text_of("part_07") == "one\n1|two|" and text_of("part_07", text_column="title") == "A|B|"
+    for name in ("chats", "chats.jsonl"):
+        Path(name).write_text('{"messages": [{"role": "user", "content": "hello"}]}\n' * 2)
+        assert '"messages" is not text' in error_of("pretrain", name)
+
+
+@pytest.mark.parametrize(
+    ("sources", "flags", "setting"),
+    [
+        (["a.txt"], sets(text_column="body"), "text_column"),
+        (["a.txt"], ["--no-header"], "no_header"),
+        (["a.jsonl"], sets(end_of_document="END"), "end_of_document"),
+        ([], ["--encoding", "cp1250"], "encoding"),
+    ],
+)
+def test_a_setting_that_applies_to_no_source_is_refused(sources, flags, setting):
+    for name in sources:
+        Path(name).write_text('{"text": "one"}\n')
+    assert f"The setting {setting} applies to" in error_of("pretrain", *sources, *flags)
+    assert not list(Path().glob("runs/*"))
+
+
+def test_a_run_of_the_first_reader_resumes_on_the_same_tokens(monkeypatch):
+    Path("chat.txt").write_text(
+        "".join(f"can the {a} be moved next to the {b} before the end of the week\n" for a in THINGS for b in THINGS)
+    )
+    command = ["pretrain", "chat.txt", *MICRO, "--steps", 4]
+    with monkeypatch.context() as patch:
+        first_reader = lambda *given, **named: replace(find_corpus(*given, **named), reader_version=1)  # noqa: E731
+        patch.setattr("gptcli.jobs.pretrain.find_corpus", first_reader)
+        assert "Joined 35 lines" in run(*command, "--out", "unbroken").stderr
+        stop_at(patch, 2)
+        run(*command, "--out", "stopped", status=130)
+    record = json.loads(Path("stopped/run.json").read_text())
+    del record["inputs"]["corpus_reader"]
+    Path("stopped/run.json").write_text(json.dumps(record))
+    assert "Resuming from step 2" in run("resume", "stopped").stderr
+    assert weights_of("stopped") == weights_of("unbroken")
+    assert "Joined" not in run(*command, "--out", "new").stderr

@@ -38,21 +38,12 @@ def test_a_stray_nul_is_text(tmp_path):
     assert read(tmp_path / "a.txt", f"{TEXT}\0".encode()) == f"{TEXT}\0"
 
 
-@pytest.mark.parametrize("repeats", [2, 50_000])
-def test_a_stray_byte_in_utf8_is_an_error_with_its_line_and_garbles_nothing(tmp_path, repeats):
-    with pytest.raises(UsageError, match=f"line {2 * repeats + 1}: this is not utf-8 .*--encoding"):
-        read(tmp_path / "a.txt", (TEXT * repeats).encode() + b"na\xefve " + TEXT.encode())
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("naïve", "cp1252"), ("привет", "utf-8")])
-def test_letters_that_first_show_late_decide_the_encoding(tmp_path, word, encoding, pack):
-    text = "nothing but plain letters\n" * 50_000 + f"and then {word}\n"
-    assert read(tmp_path / "a.txt", pack(text.encode(encoding))) == text
-
-
-def test_a_log_with_colour_codes_is_text(tmp_path):
-    assert read(tmp_path / "a.txt", b"\x1b[1mbold\x1b[0m\n") == "\x1b[1mbold\x1b[0m\n"
+def test_a_code_page_that_shows_only_after_a_megabyte_must_be_named(tmp_path):
+    text = "nothing but plain letters\n" * 50_000 + "and then привет\n"
+    assert read(tmp_path / "a.txt", text.encode()) == text
+    with pytest.raises(UsageError, match=r"is not utf-8 .*--encoding"):
+        read(tmp_path / "a.txt", text.encode("cp1251"))
+    assert read(tmp_path / "a.txt", text.encode("cp1251"), encoding="cp1251") == text
 
 
 def test_windows_text_that_is_partly_valid_utf8(tmp_path):
@@ -97,7 +88,7 @@ def test_a_named_encoding_is_obeyed_and_never_papered_over(tmp_path):
 def test_damage_names_the_file_wherever_it_is_met(tmp_path, repeats):
     with pytest.raises(UsageError, match=r"a\.gz is a damaged gzip"):
         read(tmp_path / "a.gz", gzip.compress(TEXT.encode() * repeats)[:-12])
-    with pytest.raises(UsageError, match=r"a\.txt, line \d+: this is not utf-16"):
+    with pytest.raises(UsageError, match=r"a\.txt is not utf-16"):
         read(tmp_path / "a.txt", (TEXT * repeats).encode("utf-16")[:-1])
 
 

@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openpyxl import load_workbook
 
 from gptcli.errors import UsageError
 from gptcli.tables import cell_text, open_table, write_table
@@ -45,11 +46,6 @@ def test_a_parquet_column_takes_a_type_that_holds_all_its_cells(tmp_path):
     assert pq.read_table(tmp_path / "a.parquet").to_pydict() == {name: back for name, (_, back) in columns.items()}
 
 
-def test_an_unknown_suffix_is_refused_on_entry(tmp_path):
-    with pytest.raises(UsageError, match=r"\.csv or \.tsv"), write_table(tmp_path / "a.xlsx", ["text"]):
-        pytest.fail("the block ran")
-
-
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("old")
@@ -71,3 +67,22 @@ def test_output_reads_back(tmp_path_factory, texts, suffix):
     columns = ["id", "text", "prediction", "confidence", "a", "b", "c", "d"]
     rows = [["1", text.lstrip("\t\r"), "yes", "0.5", *"wxyz"] for text in texts]
     assert round_trip(path, columns, rows) == (columns, rows)
+
+
+def test_xlsx_keeps_texts_as_texts_and_numbers_as_numbers(tmp_path):
+    texts = ["=1+1", "#N/A", "007", " a\r\nb\x1b", "_x0041_", "12345678901234567890"]
+    rows = [[text, 2.5] for text in texts[:-1]] + [[int(texts[-1]), 2.5]]
+    assert round_trip(tmp_path / "a.xlsx", ["text", "score"], rows)[1] == [[text, "2.5"] for text in texts]
+    assert {(text.data_type, score.value) for text, score in load_workbook(tmp_path / "a.xlsx").active[2:7]} == {
+        ("s", 2.5)
+    }
+    with pytest.raises(UsageError, match="32,767 characters"):
+        round_trip(tmp_path / "b.xlsx", ["text"], [["x" * 40_000]])
+    assert list(tmp_path.iterdir()) == [tmp_path / "a.xlsx"]
+
+
+def test_a_sheet_with_semicolons_can_keep_them(tmp_path):
+    with write_table(tmp_path / "a.csv", ["text", "review", "suggestion", "confidence"], ";") as write:
+        write(["@kim; hi", "label", "up", 0.5])
+    (row,) = open_table(tmp_path / "a.csv").rows()
+    assert (tmp_path / "a.csv").read_text().startswith("text;review") and row.cells["text"] == "@kim; hi"

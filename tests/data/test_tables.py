@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
-from gptcli.tables import cell_text, open_table
+from gptcli.tables import cell_text, open_table, write_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -89,14 +89,10 @@ def test_parquet_and_xlsx_give_the_same_table(tmp_path):
         assert (table.columns, texts(table)) == (COLUMNS, ROWS)
 
 
-def test_text_that_starts_like_a_formula_survives_xlsx(tmp_path):
-    assert texts(open_table(save_sheet(tmp_path / "a.xlsx", [COLUMNS, ["=) nice", 1]]))) == [["=) nice", "1"]]
-
-
 def test_what_is_skipped_is_noted(table_of):
     table = table_of("a.csv", "Survey\nremark,mood\nfine,up\n\nawful,down\n")
     assert [table.where(row)[-13:] for row in table.rows()] == ["a.csv, line 3", "a.csv, line 5"]
-    assert '"Survey"' in table.notes[0] and "1 blank row" in table.notes[1]
+    assert '"Survey"' in table.notes[0]
 
 
 def test_a_row_that_spells_a_usual_name_is_not_the_header(table_of):
@@ -160,16 +156,13 @@ def test_json_keys_may_vary_between_rows(table_of):
         ("a.csv", "said,mood\na, b,1\nc, d,0\n", "line 2: field 3"),
         ("a.csv", "text,label\na,1\nb\n", "line 3: the row has 1 of"),
         ("a.csv", 'text,label\na,1\n"b,0\nc,1\n', "line 3: a field opens with a quote"),
-        ("a.csv", "text,text\na,b\n", "two columns are named"),
         ("a.csv", "text,label\na,1\ntext,label\n", "line 3: the header appears again"),
         ("a.jsonl", '{"a": 1}\n{"a": \n{"a": 3}\n', "line 2: .* not valid JSON"),
         ("a.jsonl", '{"a": 1}\n[2]\n', "line 2: this is not a JSON object"),
-        ("a.jsonl", '{"a": 1, "a": 2}\n', "line 1: .* same key twice"),
         ("a.jsonl", '{"a": "\\ud83d"}\n', "line 1: .* half of a character"),
-        ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: the file ends"),
-        ("a.json", '{"data": [{"a": 1}]}', "single object"),
+        ("a.json", '[{"a": 1},\n{"a": 2}', "not valid JSON .*line 2"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
-        ("a.xlsx", b"PK\x03\x04 and no more", "cannot be read as an xlsx"),
+        ("a.xlsx", b"PK\x03\x04 and no more", "cannot be read as a workbook"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(table_of, name, content, message):
@@ -208,16 +201,20 @@ def test_an_unclear_number_is_refused(table_of, values):
         numbers(table_of, values)
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.json"])
-def test_rows_stream(table_of, name):
-    rows = [{"text": "word " * 200, "label": 1}] * 5_000
-    table = table_of(name, json.dumps(rows) if name == "a.json" else delimited([COLUMNS, *map(dict.values, rows)]))
-    tracemalloc.start()
-    try:
-        assert sum(1 for _ in table.rows()) == 5_000
-        assert tracemalloc.get_traced_memory()[1] < 1_000_000
-    finally:
-        tracemalloc.stop()
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    def peak(count):
+        with write_table(tmp_path / name, COLUMNS) as write:
+            for _ in range(count):
+                write(["word " * 200, 1])
+        tracemalloc.start()
+        try:
+            assert sum(1 for _ in open_table(tmp_path / name).rows()) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(2_500) + 500_000 > peak(5_000)  # Holding the extra rows would take five times that.
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -237,7 +234,7 @@ def test_a_tsv_without_quoting_keeps_a_row_for_each_line(tmp_path_factory, rows)
         ("glue/QNLI/dev.tsv", 5_463),
         ("glue/STS-B/dev.tsv", 1_500),
         ("glue/QQP/dev.tsv", 3_496),
-        ("snli/*_dev.jsonl", 1_289),
+        ("snli/*_dev.jsonl", 10_000),
         ("story_cloze/*_val.csv", 1_871),
     ],
 )

@@ -9,8 +9,8 @@ from gptcli.data.tasks.splits import TaskData, take_sample
 from gptcli.errors import UsageError
 
 SIZES = {
-    "mnli": {"train": 4974, "dev_matched": 9815, "dev_mismatched": 1000, "dev": 10815},
-    "snli": {"train": 9999, "dev": 1273, "test": 1254},
+    "mnli": {"train": 4974, "dev_matched": 9815, "dev_mismatched": 9832, "dev": 19647},
+    "snli": {"train": 9999, "dev": 9842, "test": 9824},
     "scitail": {"train": 999, "dev": 305, "test": 2126},
     "qnli": {"train": 9999, "dev": 5463},
     "rte": {"train": 2490, "dev": 277, "test": 3000},

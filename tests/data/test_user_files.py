@@ -1,19 +1,14 @@
-from collections import Counter
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from gptcli.data.own.new_files import with_answers_of
-from gptcli.data.tasks.examples import Example, Layout
+from gptcli.data.tasks.examples import Example, Schema
 from gptcli.data.tasks.rows import read_examples, spell_label
-from gptcli.data.tasks.splits import fold_numbers, hold_out
+from gptcli.data.user.new_files import with_answers_of
 from gptcli.errors import UsageError
 from gptcli.tables import open_table
 
-CLASSES = Layout(format="classification", text_columns=["text"], label_column="label", labels=["-1", "Good"])
+CLASSES = Schema(format="classification", text_columns=["text"], label_column="label", labels=["-1", "Good"])
 REGRESSION = CLASSES.model_copy(update={"labels": [], "regression": True})
-CHOICE = Layout(
+CHOICE = Schema(
     format="multiple-choice",
     text_columns=["q"],
     label_column="answer",
@@ -71,7 +66,6 @@ def test_an_answer_is_spelt_in_the_users_style(style, spelt):
     ("content", "layout", "message"),
     [
         ("text,label\na,good\nb,fine\n", CLASSES, 'line 3: the label "fine" .*-1, Good'),
-        ("text,label\na,\n", CLASSES, "line 2: .*missing"),
         ("text,label\n ,good\n", CLASSES, "line 2: .*empty"),
         ("text\na\n", CLASSES, 'no column named "label"'),
         ("text,label\na,high\n", REGRESSION, "line 2: .*not a finite number"),
@@ -81,39 +75,3 @@ def test_an_answer_is_spelt_in_the_users_style(style, spelt):
 def test_a_bad_row_is_refused(read, content, layout, message):
     with pytest.raises(UsageError, match=rf"a\.csv.*{message}"):
         read(content, layout)
-
-
-def test_hold_out_is_stratified_and_repeatable():
-    examples = [Example((f"text {n}",), label=int(n >= 180)) for n in range(200)]
-    train, dev = hold_out(examples, CLASSES)
-    assert Counter(example.label for example in dev) == {0: 18, 1: 2}
-    assert (train, dev) == hold_out(examples, CLASSES)
-
-
-def test_hold_out_covers_the_range_of_a_regression_target():
-    _, dev = hold_out([Example((f"text {n}",), label=float(n)) for n in range(100)], REGRESSION)
-    assert [example.label // 10 for example in dev] == list(range(10))
-
-
-def test_hold_out_refuses_too_few_rows():
-    with pytest.raises(UsageError, match="--dev"):
-        hold_out([Example(("a",), label=0), Example(("b",), label=1)], CLASSES)
-
-
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 5)), max_size=60))
-def test_hold_out_loses_and_leaks_nothing(pairs):
-    examples = [Example((str(text),), label=label) for text, label in [*pairs, *((n, 0) for n in range(40, 50))]]
-    train, dev = hold_out(examples, CLASSES)
-    assert dev and Counter(train + dev) == Counter(examples)
-    assert not {example.texts for example in train} & {example.texts for example in dev}
-    assert {example.label for example in train} == {example.label for example in examples}
-
-
-def test_folds_spread_each_class_and_keep_equal_texts_together():
-    examples = [Example((f"text {n}",), label=int(n >= 30)) for n in range(40)] * 2
-    folds = fold_numbers(examples, CLASSES, 5)
-    assert folds == fold_numbers(examples, CLASSES, 5) and folds[:40] == folds[40:]
-    assert Counter(folds[:30]) == dict.fromkeys(range(5), 6) and Counter(folds[30:40]) == dict.fromkeys(range(5), 2)
-    with pytest.raises(UsageError, match="--folds"):
-        fold_numbers(examples, CLASSES, 41)

@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.data.tokenizer import Tokenizer
-from gptcli.jobs.sizing import choose_size
 from gptcli.model import stock_decoder
 from gptcli.model.weights.decoder_config import FLAT_FAMILIES
 from gptcli.runs.models import find_model
 from gptcli.settings import Execution, PretrainSettings, Training
 from gptcli.system.hardware import Hardware
 from gptcli.training.loop import open_trainer
+from gptcli.training.sizing import choose_size
 from tests.support import MICRO, error_of, prose, read_lines, read_rows, run, run_json, sets, write_task
 
 TEXT = "the cat is kind. the mill was very grim. " * 3
@@ -65,7 +65,7 @@ def test_each_family_runs_flat_with_its_stock_loss_gradient_and_samples(family):
     theirs(windows, labels=windows).loss.backward()
     execution = Execution(micro_batch_tokens=80)
     with open_trainer(ours, batches, Training(clip_norm=1e9), Hardware("cpu", "fp32"), execution) as trainer:
-        trainer.update(0, rate_factor=0.0)
+        trainer.update(0, lr_factor=0.0)
         for mine, stock in zip(ours.parameters(), theirs.parameters(), strict=True):
             torch.testing.assert_close(mine.grad, stock.grad, atol=1e-5, rtol=1e-3)
     assert_same_sample(theirs)
@@ -110,11 +110,18 @@ def test_a_model_that_would_be_answered_wrongly_is_refused(family, changes, monk
 @pytest.mark.parametrize("family", ["gemma", "gpt_neox", "qwen2"])
 def test_a_fine_tuned_decoder_predicts_as_it_scored_and_as_its_export_does(family, lora):
     save_decoder(family, vocab_size=TOKENIZER.size)
-    files = ["--train", write_task("a.csv", "classification", 12), "--dev", "a.csv", "--precision", "fp32"]
+    files = [
+        "--train",
+        write_task("a.csv", "classification", 12),
+        "--dev",
+        write_task("b.csv", "classification", 12, 1),
+        "--precision",
+        "fp32",
+    ]
     run("finetune", *files, "--model", "stock", *lora, "--steps", 3, "--lr", 1e-3, "--gradient-checkpointing")
-    run("predict", "runs/a", "a.csv", "--out", "out.jsonl", "--precision", "fp32")
+    run("predict", "runs/a", "b.csv", "--out", "out.jsonl", "--precision", "fp32")
     run("export", "runs/a", "--out", "export")
-    texts = [row["text"] for row in read_rows("a.csv")]
+    texts = [row["text"] for row in read_rows("b.csv")]
     stock = hf.pipeline("text-classification", model="export")(texts, batch_size=4)
     scored = pytest.approx([row["confidence"] for row in read_lines("runs/a/scores-dev.jsonl")], abs=1e-4)
     assert [row["confidence"] for row in read_lines("out.jsonl")] == scored
@@ -138,6 +145,24 @@ def test_only_the_first_layers_are_transferred(family):
     run("finetune", "--train", write_task("a.csv", "classification", 12), *flags)
     before, after = find_model("stock").weights(), find_model("runs/a").weights()
     assert [torch.allclose(before[key], after[key]) for key in before if "q_proj.weight" in key] == [True, False]
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+def test_gpt_neo_keeps_its_first_layers_with_their_kinds_of_attention(kept):
+    save_decoder("gpt_neo", num_hidden_layers=4, attention_types=[[["global", "local"], 2]], window_size=3)
+    flags = ["--model", "stock", *sets(keep_layers=kept), "--steps", 1, "--lr", 1e-12]
+    run("finetune", "--train", write_task("a.csv", "classification", 12), *flags)
+    ids, whole = torch.arange(9)[None], find_model("stock").language_model().transformer
+    expected = whole.decoder.ln_f(whole(ids, output_hidden_states=True).hidden_states[kept])
+    torch.testing.assert_close(find_model("runs/a").task_model().transformer(ids).last_hidden_state, expected)
+
+
+def test_predict_gives_the_same_from_mapped_weights_as_from_copied_ones():
+    save_decoder("llama")
+    run("finetune", "--train", write_task("a.csv", "classification", 12), "--model", "stock", "--steps", 1)
+    Path("new.csv").write_text("text\nthe cat is good\n")
+    mapped, copied = (run_json("predict", "runs/a", *given) for given in (["--text", "the cat is good"], ["new.csv"]))
+    assert mapped["predictions"] == [pytest.approx(row, abs=1e-6) for row in copied["predictions"]]
 
 
 def test_lora_learns_and_stores_only_what_it_trained(pretrained):
@@ -196,7 +221,15 @@ def test_more_time_buys_a_larger_model(minutes, width):
 @pytest.mark.parametrize("family", ["llama", "phi"])
 def test_a_decoder_trains_in_bf16_as_in_fp32(family):
     save_decoder(family)
-    command = ["finetune", "--train", write_task("a.csv", "multiple-choice", 12), "--dev", "a.csv", "--model", "stock"]
+    command = [
+        "finetune",
+        "--train",
+        write_task("a.csv", "multiple-choice", 12),
+        "--dev",
+        write_task("b.csv", "multiple-choice", 12, 1),
+        "--model",
+        "stock",
+    ]
     command += ["--lora", 2, "--steps", 2, *sets(dropout=0, head_dropout=0)]
     exact, rounded = (run_json(*command, "--precision", name, "--out", name)["train_loss"] for name in ("fp32", "bf16"))
     assert exact != rounded == pytest.approx(exact, rel=0.02)

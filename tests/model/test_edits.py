@@ -21,11 +21,11 @@ from tests.model.test_flat_batches import TOKENIZER
 from tests.support import MICRO, error_of, read_lines, run, run_json, sets, stop_at, weights_of, write_task
 
 SHAPE = {"vocab_size": TOKENIZER.size, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
-MEAN = "(hidden[places] * (places >= 0)[..., None]).sum(2) / (places >= 0).sum(2, keepdim=True)"
+MEAN = "(hidden[indices] * (indices >= 0)[..., None]).sum(2) / (indices >= 0).sum(2, keepdim=True)"
 EDITS = {
     "no residual": (transformer.Block, "forward", "self.ln_2(x + self.drop(", "self.ln_2(self.drop("),
     "no positions": (transformer.Transformer, "decode", "embeddings + self.wpe(positions)", "embeddings"),
-    "mean pooling": (TaskModel, "pool", "hidden[places.amax(dim=-1)]", MEAN),
+    "mean pooling": (TaskModel, "pool", "hidden[indices.amax(dim=-1)]", MEAN),
 }
 FORMULAS = {
     "no scale": (transformer, "attention", " / math.sqrt(keys.shape[-1])", ""),
@@ -170,8 +170,8 @@ def test_each_architecture_setting_changes_the_model_and_travels_with_it(setting
 
 def test_rotary_positions_see_only_distances():
     model = GptcliForCausalLM(GptcliConfig(**SHAPE, positions="rotary", initializer_range=0.3)).eval()
-    ids, places = torch.tensor([[5, 6, 7, 8]]), torch.arange(4)[None]
-    logits = [model(ids, position_ids=positions).logits for positions in (places, places + 9, 2 * places)]
+    ids, indices = torch.tensor([[5, 6, 7, 8]]), torch.arange(4)[None]
+    logits = [model(ids, position_ids=positions).logits for positions in (indices, indices + 9, 2 * indices)]
     assert torch.allclose(logits[0], logits[1], atol=1e-4) and not torch.allclose(logits[0], logits[2], atol=1e-2)
 
 

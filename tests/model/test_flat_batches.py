@@ -88,7 +88,7 @@ def update_of(model, source, budget, device="cpu", precision="fp32", step=0, com
     with open_trainer(model, source, Training(clip_norm=1e9), Hardware(device, precision), execution) as trainer:
         if scaler := trainer.accelerator.scaler:
             scaler.load_state_dict(scaler.state_dict() | {"scale": 64.0})
-        update = trainer.update(step, rate_factor=0.0)
+        update = trainer.update(step, lr_factor=0.0)
         return update, torch.cat([parameter.grad.flatten() for parameter in trainer.trained]).cpu()
 
 

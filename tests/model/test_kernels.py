@@ -5,9 +5,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gptcli.model import GptcliConfig
 from gptcli.model.fast import attention, dropout
-from gptcli.model.fast.lm_loss import lm_loss, log_probs, output_table, weights_unchanged
+from gptcli.model.fast.lm_loss import WeightedCrossEntropy, log_probs, output_table, weights_unchanged
+from gptcli.model.fast.lora import LoraKernel
 from gptcli.model.fast.packing import merge, pack
+from gptcli.model.heads import task_model_class
+from gptcli.model.weights.lora import add_lora
+from gptcli.system.hardware import Hardware
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.25, 0.9])
@@ -64,7 +69,7 @@ def test_the_sliced_lm_loss_equals_cross_entropy(tokens, row_multiple, monkeypat
     inputs = (torch.randn(tokens, 8, requires_grad=True), torch.randn(2100, 8, requires_grad=True))
     targets, weights = torch.randint(2100, (tokens,)), torch.rand(tokens) / tokens
     losses = F.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="none")
-    actual, expected = 3 * lm_loss(*inputs, targets, weights), 3 * losses @ weights
+    actual, expected = 3 * WeightedCrossEntropy.apply(*inputs, targets, weights), 3 * losses @ weights
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs))
     torch.testing.assert_close(log_probs(*inputs, targets), -losses)
@@ -102,10 +107,29 @@ def test_in_a_packed_batch_each_token_sees_exactly_its_own_sequence(rows):
     numbered = torch.arange(1, len(batch.tokens) + 1)[:, None]
     assert torch.equal(batch.from_rows(batch.to_rows(numbered)), numbered)
     seen = {}
-    for block, places in zip(batch.groups, batch.to_rows(numbered), strict=True):
+    for block, indices in zip(batch.groups, batch.to_rows(numbered), strict=True):
         causal = torch.ones(block.rows, 1, block.length, block.length, dtype=torch.bool).tril()
-        for row, mask in zip(places[..., 0] - 1, causal if block.mask is None else block.mask, strict=True):
+        for row, mask in zip(indices[..., 0] - 1, causal if block.mask is None else block.mask, strict=True):
             seen |= {int(query): row[keys].tolist() for query, keys in zip(row, mask[0], strict=True)}
     for sequence, path in zip([sequence for row in rows for sequence in row], paths, strict=True):
         assert batch.tokens[path].tolist() == sequence and batch.positions[path].tolist() == list(range(len(path)))
         assert all(seen[place] == path[: number + 1].tolist() for number, place in enumerate(path))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+def test_the_lora_kernel_matches_peft(precision, tolerance):
+    results = []
+    for kernels in (True, False):
+        torch.manual_seed(0)
+        config = GptcliConfig(vocab_size=20, n_embd=16, n_head=2, n_layer=2, dropout=0.0, task_format="classification")
+        config.kernels, config.head_dropout = kernels, 0.0
+        model = task_model_class(config)(config)
+        add_lora(model, 4, ())
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in trained:
+            torch.nn.init.normal_(weight, std=0.2)
+        assert any(isinstance(module.forward, LoraKernel) for module in model.modules()) == kernels
+        with Hardware("cpu", precision).autocast():
+            output = model(torch.randint(20, (3, 7)), labels=torch.tensor([0, 1, 1]))
+        results.append(torch.cat([x.flatten() for x in (output.logits, *torch.autograd.grad(output.loss, trained))]))
+    assert (results[0] - results[1]).norm() < tolerance * results[1].norm()

@@ -2,8 +2,8 @@
 
     python -m tests.past.store tests/past/FOLDER
 
-Each release gets a folder of its own, which is never made again. Commit 664b882 made v1, and 6663139 made v0.2.0.
-List here only what no earlier folder covers.
+Each release gets a folder of its own, which is never made again. Commit 664b882 made v1, 6663139 made v0.2.0, and
+b999068 made v0.3.0. List here only what no earlier folder covers.
 """
 
 import json
@@ -26,32 +26,26 @@ from tests.past.promises import interface, losses
 from tests.support import THINGS, prose, read_lines, run, run_json, stop_at, write_rows, write_task
 
 FINETUNE = "finetune --steps 6 --batch-size 8 --precision fp32"
-CONTINUE = "pretrain corpus.txt --model llama --steps 6 --batch-size 4 --lr 0.01 --precision fp32"
-AUTO = "pretrain corpus.txt --preset auto --precision fp32 --set width=8 --set vocab_size=270 --set context=32"
-UNTIMED = "--set fit_to_minutes=false --steps 8 --set layers=2 --set heads=2 --batch-size 4"
-ABLATE = "ablate study.yaml corpora.yaml --scale scale.yaml --corpus corpus.txt --precision fp32"
+AS_ON_A_LARGE_MODEL = "--lora 2 --set merge_lora=true --set keep_layers=2 --set freeze_layers=1 --set dropout=0"
+PROMPT = f"{FINETUNE} --model llama {AS_ON_A_LARGE_MODEL} --set temperature=1.3 --set 'prompt=the {{text}} is'"
+ABLATE = "ablate study.yaml --scale scale.yaml --corpus corpus.txt --precision fp32"
 FINISHED = {
     "lm": "pretrain corpus.txt --preset preset.yaml --precision fp32",
-    "auto": f"{AUTO} --minutes 0.01",
-    "auto-untimed": f"{AUTO} {UNTIMED}",
-    "llama-continued": CONTINUE,
-    "lora": f"{FINETUNE} --train moods.csv --model lm --lora 2",
-    "multi-label": f"{FINETUNE} --train things.csv --model lm --multi-label --set class_weight=balanced",
-    "llama-tuned": f"{FINETUNE} --train moods.csv --model llama --lr 0.003 --set long_text=both --set max_length=12",
-    "llama-lora": f"{FINETUNE} --train pairs.csv --model llama --lora 2",
-    "default-model": f"{FINETUNE} --train moods.csv",
+    "lstm": "pretrain corpus.txt --preset preset.yaml --precision fp32 --set backbone=lstm",
+    "prompt": f"{PROMPT} --train moods.csv",
+    "prompt-pairs": f"{FINETUNE} --train pairs.csv --dev more-pairs.csv --model lm",
+    "prompt-multi-label": f"{FINETUNE} --train things.csv --model lm --multi-label",
+    "folds": f"{PROMPT} --train moods.csv --folds 2",
+    "continued": f"{FINETUNE} --train more-moods.csv --model prompt",
 }
-STOPPED = ["auto", "llama-continued", "lora", "llama-tuned", "default-model"]
+STOPPED = ["lstm", "prompt", "folds"]
 RECIPES = {
     "preset.yaml": "settings: {layers: 2, width: 8, heads: 2, context: 32, vocab_size: 270, batch_size: 4, steps: 8,\n"
     "  lr: 1.0e-2, finetune_lr: 3.0e-3}",
-    "scale.yaml": "preset: preset.yaml\nsettings: {steps: 3}",
-    "study.yaml": "tasks: [{train: things.csv, multi_label: true, skip_bad_rows: true}]\n"
-    "settings: {max_train_examples: 24, long_text: tail, class_weight: balanced}\n"
-    "variants: [{name: own}, {name: llama, model: llama, settings: {lora: 2}}]\n"
-    "claims: [{text: Llama is better, better: llama, worse: own, least_train_examples: 10}]",
-    "corpora.yaml": "tasks: [moods.csv]\n"
-    "variants: [{name: other, corpus: other.txt, pretraining: {backbone: stock, embedding_lr: 0.1, max_tokens: 900}}]",
+    "scale.yaml": "preset: preset.yaml\nsettings: {steps: 3, max_examples: 30}",
+    "study.yaml": "tasks: [moods.csv]\n"
+    "variants: [{name: paper}, {name: lstm, pretraining: {backbone: lstm}},\n"
+    "  {name: prompt, settings: {method: prompt}}]",
 }
 
 
@@ -71,19 +65,19 @@ def save_stock_model(folder, config, start_token):
 
 def write_inputs():
     Path("corpus.txt").write_text(prose(40))
-    Path("other.txt").write_text(prose(40, seed=1))
     write_task("moods.csv", "classification", 40)
+    write_task("more-moods.csv", "classification", 30, seed=1)
     write_task("pairs.csv", "entailment", 40)
+    write_task("more-pairs.csv", "entailment", 12, seed=1)
     rng = random.Random(0)
     chosen = [rng.sample(THINGS[:3], rng.randint(1, 2)) for _ in range(40)]
     rows = [{"text": f"{n} of the {' and '.join(some)}", "labels": ";".join(some)} for n, some in enumerate(chosen)]
     write_rows("things.csv", rows)
     for name, text in RECIPES.items():
         Path(name).write_text(f"format_version: 1\n{text}\n")
-    shape = {"vocab_size": 280, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape = {"vocab_size": 280, "hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
     shape |= {"max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.2}
     save_stock_model("llama", hf.LlamaConfig(**shape, intermediate_size=16, num_key_value_heads=1), start_token=True)
-    save_stock_model("openai-community/gpt2", hf.GPT2Config(**shape), start_token=False)  # stands in for the default
 
 
 def main(folder):
@@ -103,6 +97,10 @@ def main(folder):
             run("predict", name, file, "--out", out, "--probabilities", "--precision", "fp32")
             expected["predictions"][name] = {"file": file, "first_rows": read_lines(out)[:4]}
     expected["study"] = {"command": ABLATE, "result": run_json(*shlex.split(ABLATE), "--out", "study")}
+    with pytest.MonkeyPatch.context() as patch:
+        stop_at(patch, 3)
+        run(*shlex.split(ABLATE), "--out", "stopped-study", status=130)
+    run("export", "prompt", "--out", "export")
     for name in STOPPED:
         words, stopped = shlex.split(FINISHED[name]), f"stopped-{name}"
         with pytest.MonkeyPatch.context() as patch:

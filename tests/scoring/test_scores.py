@@ -7,8 +7,8 @@ from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.recipe import find_task
 from gptcli.data.tasks.splits import Split
 from gptcli.errors import RunError
+from gptcli.metrics import compute
 from gptcli.scoring.batched import score_in_batches
-from gptcli.scoring.metrics import compute
 from gptcli.scoring.scores import score_predictions
 from gptcli.system.hardware import Hardware
 

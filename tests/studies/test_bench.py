@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from gptcli.data.tasks.recipe import find_task
 from gptcli.errors import UsageError
 from gptcli.jobs.finetune import run_finetuning
-from gptcli.studies.ablate import resume_study
+from gptcli.studies.run import resume_study
 from gptcli.system.templates import _markdown
 from tests.cli.test_hub import FIRST, SECOND, hub  # noqa: F401
 from tests.support import MICRO, THINGS, error_of, read_rows, run, run_json, write_rows, write_task
@@ -113,7 +113,7 @@ def test_a_hub_model_that_moves_on_is_never_mixed_with_its_earlier_self(hub, cor
         return [json.loads(Path(cell["folder"], "run.json").read_text())["inputs"]["model_commit"] for cell in cells]
 
     with monkeypatch.context() as patch:
-        patch.setattr("gptcli.studies.work.run_finetuning", move_on_and_run)
+        patch.setattr("gptcli.studies.cell.run_finetuning", move_on_and_run)
         assert commits() == [FIRST, FIRST]
     assert commits() == [SECOND, SECOND]
 
@@ -130,9 +130,9 @@ def test_a_publishers_checkpoints_draw_figure_2_with_no_pretraining(hub, corpus,
     assert [cell["step"] for cell in cells[::2]] == steps and not Path("runs/ablate/pretraining").exists()
     assert cells[0]["folder"] != cells[2]["folder"]
     assert run_json(*shlex.split(cells[0]["command"])[1:])["metrics"] == cells[0]["metrics"]
-    lines = [line for line in drawn["Pretraining updates"].lines if len(line.get_xdata()) > 2]
-    assert [list(line.get_xdata()) for line in lines] == [steps, steps]
-    assert list(lines[1].get_ydata()) == [(cell["metrics"]["accuracy"] - 0.5) / 0.5 for cell in cells[1::2]]
+    ((line, *_),) = drawn["Pretraining step"].containers  # the last panel, which is DPRD's
+    assert list(line.get_xdata()) == steps
+    assert list(line.get_ydata()) == [100 * cell["metrics"]["accuracy"] for cell in cells[1::2]]
 
 
 def test_dprds_cells_keep_the_names_that_they_were_stored_under():

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from gptcli.scoring.intervals import difference_interval, held_out_jackknife
-from tests.support import MICRO, prose, read_rows, run, run_json, sets, stop_at, write_task
+from tests.support import MICRO, error_of, prose, read_rows, run, run_json, sets, stop_at, write_task
 
-pytestmark = pytest.mark.usefixtures("drawn")
+pytestmark = pytest.mark.usefixtures("drawn", "trusting_short_runs")
 
 
 def report():
@@ -29,7 +29,7 @@ def test_architecture_needs_nothing_but_the_command(drawn, monkeypatch):
     result = run_json("ablate", "architecture", "--steps", 2, "--seeds", 1)
     assert len({cell["bits_per_byte"] for cell in result["cells"]}) == len(result["cells"]) == 6
     assert all(claim["low"] < claim["difference"] < claim["high"] for claim in result["claims"])
-    assert len(drawn["Pretraining tokens"].get_legend_handles_labels()[1]) == 6 + 1
+    assert len(drawn["Pretraining tokens"].get_legend_handles_labels()[1]) == 6 + 2
     assert "(architecture.png)" in report() and "the built-in text" in report()
     assert "Lower is better for bits per byte" in report() and "fine-tuning" not in report()
     cell = next(cell for cell in result["cells"] if cell["variant"] == "no_positions")
@@ -71,12 +71,8 @@ def test_another_tokenizer_is_compared_by_bytes_and_another_text_not_at_all(corp
     assert other_text["verdict"] == "no verdict" and "different texts" in other_text["reason"]
 
 
-def test_minutes_shorten_every_pretraining_alike(corpus, monkeypatch):
-    monkeypatch.setattr("gptcli.training.cost.pretraining_tokens_per_second", lambda *given: 16 * 64 / 100)
-    Path("mine.yaml").write_text("scale: micro\nvary: {pretraining.layers: [1, 2]}")
-    cells = run_json("ablate", "mine.yaml", "--corpus", corpus, "--minutes", 12)["cells"]
-    assert [json.loads(Path(cell["folder"], "run.json").read_text())["steps"] for cell in cells] == [3, 3]
-    assert "Running" not in run(*shlex.split(report().splitlines()[-1])[1:]).stderr
+def test_minutes_are_refused_where_nothing_is_fine_tuned(corpus):
+    assert "Use --steps" in error_of("ablate", "architecture", "--corpus", corpus, "--minutes", 12)
 
 
 @pytest.mark.parametrize("is_paired", [True, False])
@@ -102,13 +98,16 @@ def test_results_of_other_code_are_named_kept_and_run_again_on_request(corpus):
         edit_record(folder, code="before the edit")
 
     kept = run(*command, "--json")
-    assert "2 finished run(s) come from other code" in kept.stderr and "Running" not in kept.stderr
+    assert "2 finished runs came from other code" in kept.stderr and "Running" not in kept.stderr
     assert "add --rerun" in report() and "<br>from other code" in report()
     assert json.loads(kept.stdout)["cells"] == [cell | {"from_other_code": True} for cell in cells]
 
     again = run(*command, "--rerun", "--json")
-    assert again.stderr.count("Running ") == again.stderr.count("Training for 2 updates") == 2
+    assert again.stderr.count("Running ") == again.stderr.count("Training for 2 steps") == 2
     assert json.loads(again.stdout)["cells"] == cells and "other code" not in report()
+
+    edit_record(cells[0]["folder"], code="before the next edit")
+    assert "Running" not in run("resume", "runs/ablate").stderr  # although the latest command had --rerun
 
 
 def test_a_stopped_run_of_other_code_starts_anew_on_request(corpus, monkeypatch):
@@ -120,4 +119,4 @@ def test_a_stopped_run_of_other_code_starts_anew_on_request(corpus, monkeypatch)
     (folder,) = Path("runs/ablate/pretraining").glob("*/")
     edit_record(folder, code="before the edit")
     said = run(*command, "--rerun").stderr
-    assert "Resuming" not in said and "Training for 4 updates" in said and "other code" not in said + report()
+    assert "Resuming" not in said and "Training for 4 steps" in said and "other code" not in said + report()

@@ -7,94 +7,52 @@ from pathlib import Path
 
 import pytest
 
-from gptcli.studies.estimate import Speed
 from tests.support import MICRO, error_of, prose, run, run_json, sets, write_task
 
 pytestmark = pytest.mark.usefixtures("drawn")
 
 
-def pretend_to_measure(monkeypatch, seconds_per_update):
-    monkeypatch.setattr("gptcli.studies.estimate._measure", lambda *given: Speed(1e15, 1e15, seconds_per_update, 0))
+def pretend_that_an_example_takes(monkeypatch, seconds):
+    monkeypatch.setattr("gptcli.training.estimate.Estimator.forward_seconds", lambda *given: seconds)
 
 
-def test_minutes_go_where_the_papers_difference_is_largest_and_a_resume_is_the_same_study(
-    pretrained, published, monkeypatch
-):
-    pretend_to_measure(monkeypatch, 100)  # 3 variants of 3 updates take 15 minutes for each task
-    run("export", pretrained, "--out", "stock")
-    command = ["ablate", "table5", "--model", "stock", "--data", published, "--minutes", 40]
-    said = run(*command).stderr
-    assert "For 40 minutes: stsb;" in said and "none of its tasks fits" in said and "needs a pretrained LSTM" in said
-    report = Path("runs/ablate/report.md").read_text()
-    assert "+51.1" in report and "none of its tasks fits" in report
-    assert "ours from the subsets" in report and report.count("needs a pretrained LSTM") == 1
-    assert "``The auxiliary loss helps larger tasks''" in Path("runs/ablate/report.tex").read_text()
-    narrowed = run(*command, "--tasks", "cola", "--dry-run").stderr
-    assert "none of its tasks was asked for" in narrowed and "none of its tasks fits" not in narrowed
-    monkeypatch.setattr("gptcli.studies.estimate._measure", None)
+def test_minutes_cap_the_training_examples_alone_and_the_same_command_keeps_its_cap(pretrained, monkeypatch):
+    pretend_that_an_example_takes(monkeypatch, 0.1)
+    write_task("a.csv", "classification", 1000)
+    write_task("b.csv", "classification", 50, seed=1)
+    settings = "{method: paper, epochs: 1, batch_size: 100}"
+    Path("mine.yaml").write_text(f"tasks: [{{train: a.csv, dev: b.csv}}]\nsettings: {settings}\n")
+    command = ["ablate", "mine.yaml", "--model", pretrained, "--minutes", 4.3]
+    (cell,) = run_json(*command)["cells"]
+    assert cell["train_examples"] == 600 and cell["examples"] == cell["split_examples"]  # 700 take 4.8 minutes
+
+    pretend_that_an_example_takes(monkeypatch, 0.001)
     again = run(*command, "--set", "threads=1").stderr
-    assert "For 40 minutes: stsb;" in again and "Running" not in again
-    assert "Left out for time: " in report and "scores are in" not in report
-    repeat = shlex.split(report.splitlines()[-1])[1:]
-    assert "--minutes" not in repeat and "--scale" in repeat and "Running" not in run(*repeat).stderr
+    assert "up to 600 examples" in again and "Running" not in again
+    assert "Running" not in run("resume", "runs/ablate").stderr
+    repeat = shlex.split(Path("runs/ablate/report.md").read_text().splitlines()[-1])
+    assert "--minutes" not in repeat and "max_train_examples=600" in repeat
+    assert "all of its examples" in run(*command, "--seeds", 2, "--dry-run").stderr
 
 
-def plan_for(model, minutes, *flags):
-    said = run("ablate", "mine.yaml", "--model", model, "--minutes", minutes, "--dry-run", *flags).stderr
-    return re.search(r"For [\d.]+ minutes: (.*)", said)[1]
-
-
-def test_more_time_never_buys_a_seed_that_ruins_the_study(pretrained, monkeypatch):
-    pretend_to_measure(monkeypatch, 10)
-    write_task("a.csv", "classification", 700)  # which is 20 updates in each of 3 epochs, or ten minutes
+def test_a_time_that_can_settle_nothing_is_refused_with_one_that_can(pretrained, monkeypatch):
+    pretend_that_an_example_takes(monkeypatch, 1)
+    write_task("a.csv", "classification", 1000)
     Path("mine.yaml").write_text("tasks: [a.csv]\n")
-    assert plan_for(pretrained, 11.5) == "a; up to 8,000 training examples; 1 seed(s)."
-    assert plan_for(pretrained, 32) == "a; up to 8,000 training examples; 3 seed(s)."
-    assert plan_for(pretrained, 19) == "a; up to 576 training examples; 2 seed(s)."
-    assert plan_for(pretrained, 0.1, "--max-train-examples", 16) == "a; up to 16 training examples; 1 seed(s)."
-    # The one run has half of the cores, and the other worker nothing to do.
-    assert plan_for(pretrained, 11.5, "--workers", 2, "--seeds", 1) == "a; up to 352 training examples; 1 seed(s)."
-
-
-def test_an_edited_study_is_planned_anew(pretrained, monkeypatch):
-    pretend_to_measure(monkeypatch, 1)
-    for name in "ab":
-        write_task(f"{name}.csv", "classification", 30)
-        Path("mine.yaml").write_text(f"tasks: [{name}.csv]\n")
-        cells = run_json("ablate", "mine.yaml", "--model", pretrained, "--minutes", 1, "--seeds", 1)["cells"]
-        assert [(cell["task"], cell["status"]) for cell in cells] == [(name, "done")]
+    command = ["ablate", "mine.yaml", "--model", pretrained, "--minutes"]
+    message = error_of(*command, 60)
+    assert "too short to settle anything" in message and not Path("runs").exists()
+    said = run(*command, re.search(r"needs --minutes (\d+)", message)[1], "--dry-run").stderr
+    assert 500 <= int(re.search(r"up to (\d+) examples", said)[1]) < 600
 
 
 def test_what_a_study_varies_is_never_levelled_without_a_word(pretrained, monkeypatch):
-    pretend_to_measure(monkeypatch, 100)
+    pretend_that_an_example_takes(monkeypatch, 0.1)
     write_task("a.csv", "classification", 400)
-    Path("mine.yaml").write_text("tasks: [a.csv]\nvary: {max_train_examples: [40, 300]}\n")
+    Path("mine.yaml").write_text("tasks: [a.csv]\nvary: {max_train_examples: [40, 300]}\nleast_train_examples: 1\n")
     command = ["ablate", "mine.yaml", "--model", pretrained]
-    assert "the same max_train_examples, which this study varies" in error_of(*command, "--minutes", 1)
+    assert "which this study varies" in error_of(*command, "--minutes", 3)
     assert "replaced the variants' own max_train_examples" in run(*command, "--max-train-examples", 8).stdout
-
-
-def test_a_measured_plan_caps_training_alone(pretrained):
-    write_task("a.csv", "classification", 4000)
-    Path("mine.yaml").write_text("tasks: [a.csv]\nsettings: {epochs: 100}\n")
-    said = run("ablate", "mine.yaml", "--model", pretrained, "--minutes", 0.5, "--dry-run").stderr
-    assert re.search(r"For 0.5 minutes: a; up to [\d,]+ training examples", said) and not Path("runs").exists()
-    capped = run_json("finetune", "--train", "a.csv", "--model", pretrained, "--steps", 1, "--max-train-examples", 20)
-    assert capped["train_examples"] == 20 and capped["examples"] == capped["split_examples"] > 300
-
-
-def test_a_plan_counts_the_tokens_of_the_tokenizer_that_the_study_will_learn(corpus, monkeypatch):
-    monkeypatch.setattr("gptcli.studies.estimate._measure", lambda *given: Speed(1e7, 1e15, 0, 0))
-    monkeypatch.setattr("gptcli.training.cost.pretraining_tokens_per_second", lambda *given: 1e9)
-    write_task("a.csv", "classification", 4000)
-    Path("mine.yaml").write_text("tasks: [a.csv]\nsettings: {lm_coef: 0}\n")
-
-    def examples_that_fit(vocab_size):
-        model = ["--corpus", corpus, "--preset", "tiny", *sets(width=16, vocab_size=vocab_size)]
-        said = run("ablate", "mine.yaml", *model, "--minutes", 2, "--seeds", 1, "--dry-run").stderr
-        return int(re.search(r"up to ([\d,]+) training", said)[1].replace(",", ""))
-
-    assert examples_that_fit(400) > 2 * examples_that_fit(257)  # where every byte is a token
 
 
 def test_workers_are_started_and_each_cell_is_run_by_one_of_them(pretrained, published):
@@ -141,7 +99,7 @@ def test_a_variant_is_named_as_written_and_gets_all_that_it_asks_for(pretrained,
     assert [Path(source).parts[-2:] for source in sources] == [("sub", "a.txt"), ("sub", "b.txt")]
     assert "corpus would go unused" in error_of(*study("variants: [{name: both, model: m, corpus: a.csv}]"))
     cells = run_json(*study("vary: {pretraining.vocab_size: [270, 290]}"))["cells"]
-    assert [json.loads(Path(cell["folder"], "config.json").read_text())["vocab_size"] for cell in cells] == [273, 293]
+    assert [json.loads(Path(cell["folder"], "config.json").read_text())["vocab_size"] for cell in cells] == [270, 290]
 
 
 def test_a_claim_has_no_verdict_at_chance_or_when_more_differs_than_it_names(corpus):
@@ -188,14 +146,14 @@ def test_compare_refuses_different_examples_and_offers_what_helps(pretrained, pu
     assert by_file == by_split | {"split": "dev.tsv"}
 
 
-def test_compare_offers_a_split_of_own_files_only_where_it_helps(pretrained):
+def test_compare_scores_runs_on_own_files_on_rows_that_neither_has_seen(pretrained):
     write_task("a.csv", "classification", 200)
     write_task("b.csv", "classification", 100)
     for name, flags in {"all": ["a.csv"], "some": ["a.csv", "--max-examples", 8], "other": ["b.csv"]}.items():
         run("finetune", "--train", *flags, "--model", pretrained, "--steps", 1, "--out", name)
-    assert "with --split dev" in error_of("compare", "all", "some")
+    assert run_json("compare", "all", "some")["examples"] == 8
     assert run_json("compare", "all", "some", "--split", "dev")["examples"] > 8
-    assert "--split does not help" in error_of("compare", "all", "other")
+    assert "neither was trained on" in error_of("compare", "all", "other")  # b.csv is the first half of a.csv
 
 
 def test_an_rmse_keeps_its_unit_and_is_averaged_with_nothing(pretrained, published):
@@ -216,7 +174,7 @@ def test_an_rmse_keeps_its_unit_and_is_averaged_with_nothing(pretrained, publish
     assert alone["difference"] == pytest.approx(of_b - of_a) and alone["paper_difference"] == 0.25
     assert (mixed["verdict"], mixed["difference"], mixed["paper_difference"]) == ("no verdict", None, None)
     report = Path("runs/ablate/report.md").read_text()
-    assert "alone (fall in RMSE)" in report and f"| +0.25 | {of_b - of_a:+.4g} |" in report
+    assert "alone (reduction in RMSE)" in report and f"| +0.25 | {of_b - of_a:+.4g} |" in report
     assert "Average" not in report and "Majority class or mean" in report
     run("ablate", "mine.yaml", "--model", pretrained, "--data", published, "--steps", 3, "--tasks", "stsb")
     assert "| *Always the mean* |" in Path("runs/ablate/report.md").read_text()

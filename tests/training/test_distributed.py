@@ -9,7 +9,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import MICRO, error_of, read_lines, run, run_json, run_python, sets, stop_at, write_task
+from tests.support import (
+    MICRO,
+    error_of,
+    later_flags_win,
+    read_lines,
+    run,
+    run_json,
+    run_python,
+    sets,
+    stop_at,
+    write_task,
+)
 
 EXACT = ["--precision", "fp32", *sets(dropout=0)]
 DRIVER = Path(__file__).with_name("two_processes.py")
@@ -35,7 +46,7 @@ def two_nodes(*words):
 
 def write_commands(**commands):
     Path("commands.json").write_text(
-        json.dumps({k: (list(map(str, words)), fault) for k, (words, fault) in commands.items()})
+        json.dumps({k: (later_flags_win(words), fault) for k, (words, fault) in commands.items()})
     )
     return "commands.json"
 
@@ -66,7 +77,13 @@ def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
         stop_at(patch, 4)
         run(*pretrain, "--out", "one-then-two", status=130)
 
+    # The default method as a large model gets it, with frozen layers and LoRA, in folds.
+    folds = ["finetune", "--train", write_task("few.csv", "classification", 20), "--model", pretrained, *EXACT]
+    folds += ["--folds", 2, "--steps", 2, "--lora", 2, *sets(freeze_layers=1, merge_lora=True, epsilon=1e-5)]
+    run(*folds, "--out", "folds")
+
     commands = write_commands(
+        folds=([*folds, "--out", "folds2"], None),
         lm=([*pretrain, "--out", "lm2"], None),
         task=([*finetune, "--out", "task2"], None),
         score=(["eval", "task", "--precision", "fp32", "--json"], None),
@@ -90,6 +107,9 @@ def test_two_processes_equal_one(corpus, pretrained, monkeypatch):
     assert together["text"]["metrics"] == pytest.approx(json.loads(run(*text).stdout)["metrics"], rel=1e-5)
     one, two = ([row["confidence"] for row in read_lines(f"{name}/scores-dev.jsonl")] for name in ("task", "task2"))
     assert len(two) == 11 and two == pytest.approx(one, abs=1e-4)
+    one, two = ([row["confidence"] for row in read_lines(f"{name}/scores-dev.jsonl")] for name in ("folds", "folds2"))
+    assert len(two) == 20 and two == pytest.approx(one, abs=1e-3)
+    assert read_lines("folds2/examples.jsonl") == read_lines("folds/examples.jsonl")
     assert not any(path.read_text() for path in Path().glob("*.1.out"))
 
 

@@ -314,7 +314,7 @@ def test_a_run_under_nohup_carries_on(pretrain):
     assert process.exitcode == 0 and logged_steps("run") == 60
 
 
-@pytest.mark.parametrize("during", ["jobs.held_out.window_losses", "training.run.save_model"])
+@pytest.mark.parametrize("during", ["training.held_out.window_losses", "training.run.save_model"])
 def test_a_signal_during_the_last_scoring_or_saving_loses_no_update(pretrain, during, monkeypatch):
     command = [*pretrain, "--steps", 5]
     run(*command, "--out", "unbroken")
@@ -327,7 +327,7 @@ def test_a_signal_during_the_last_scoring_or_saving_loses_no_update(pretrain, du
 
 @posix_only
 def test_a_closed_pipe_ends_nothing(pretrain):
-    command = [sys.executable, "-m", "gptcli", *map(str, pretrain), "--steps", "3"]
+    command = [sys.executable, "-m", "gptcli", *map(str, pretrain[:-2]), "--steps", "3"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, **pipes, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
         process.stdout.readline()

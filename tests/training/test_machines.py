@@ -138,7 +138,7 @@ def test_on_windows_every_file_of_a_run_and_of_an_export_waits_for_a_reader(on_w
     monkeypatch.setattr(Path, "replace", refuse_once)
     run(*pretrain, *MICRO, "--out", "run")
     run("export", "run", "--out", "stock")
-    assert Path("stock/.partial-export/model.safetensors") in refused
+    assert any(path.match(".partial-export-*/model.safetensors") for path in refused)
     assert any(path.name.endswith(".run.json") for path in refused)
 
 

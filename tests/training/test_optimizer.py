@@ -31,7 +31,7 @@ def test_decay_is_decoupled_and_spares_biases_and_gains(optimizer):
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
     both = Optimizer(model, Training(lr=1, weight_decay=0.5, optimizer=optimizer), "fp32")
-    both.set_rate(0.5)
+    both.set_lr_factor(0.5)
     both.step()
     assert all((parameter == (1 if parameter.ndim == 1 else 0.75)).all() for parameter in model.parameters())
 

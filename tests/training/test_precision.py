@@ -85,4 +85,4 @@ def test_a_head_starts_near_chance_on_huge_hidden_states():
 def test_an_opt_with_narrow_embeddings_is_fine_tuned(method):
     save_decoder("opt", ffn_dim=48, word_embed_proj_dim=16)
     run(*finetune("stock"), "--method", method, "--precision", "fp32")
-    assert run_json("eval", "runs/a", "--file", "a.csv")["examples"] == 12
+    assert run_json("eval", "runs/a", "--split", "train")["examples"] == 10

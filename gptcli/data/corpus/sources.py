@@ -1,34 +1,47 @@
-"""A corpus: any mix of files, folders and Hub data sets, read as a stream of bounded pieces of text."""
+"""Read a corpus, which is any mix of files, folders and Hub data sets, as a stream of bounded pieces of text."""
 
 import logging
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 
 from gptcli.data import builtin_text
 from gptcli.data.corpus.unwrap import unwrap, wrap_width
-from gptcli.data.tokenizer import well_formed
+from gptcli.data.tokenizer import END_OF_TEXT, well_formed
 from gptcli.errors import UsageError
 from gptcli.settings import Reading
 from gptcli.system import hub, progress
 from gptcli.system.files import cache_folder, file_fingerprint, fingerprint, refuse_lfs_pointer
 from gptcli.tables import cell_text, fold, open_table, write_table
 from gptcli.tables.cells import MAX_FIELD_CHARACTERS, excerpt
-from gptcli.tables.text import HOW_TO_NAME_AN_ENCODING, detect_encoding, guessed_code_page, open_text, table_suffix
+from gptcli.tables.text import (
+    HOW_TO_NAME_AN_ENCODING,
+    content_suffix,
+    detect_encoding,
+    guessed_code_page,
+    open_text,
+    table_suffix,
+)
 
 log = logging.getLogger(__name__)
 
-_READER_VERSION = 1  # a part of every stored run's fingerprint, so it never changes
+_FINGERPRINT_VERSION = 1  # a part of every stored run's fingerprint, so it never changes
+# A run records this and is resumed with it. Version 2 unwraps more strictly, reads JSON Lines that have no suffix,
+# and ends a document at a line that holds only the end-of-text marker.
+_READER_VERSION = 2
 _BLOCK_CHARS = 32_768
-_MOST_CHARS_PER_TOKEN = 6  # prose has 3 to 4.5
-_LARGEST_METADATA_BYTES = 20_000_000
+_MAX_CHARS_PER_TOKEN = 6  # prose has 3 to 4.5
+_MAX_METADATA_BYTES = 20_000_000
 _TEXT_COLUMNS = ("text", "content", "document", "body", "article", "sentence")
+_TEXT_SUFFIXES = (".txt", ".gz", ".xz", ".bz2", ".zst", ".md", ".raw")
 _HOW_TO_NAME_A_FIELD = "--set text_column=NAME, or in eval, --text-column NAME"
 _OUTPUT_MARKERS = {"run.json", "study.json", "model.safetensors"}
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
@@ -36,7 +49,7 @@ _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 @dataclass(frozen=True)
 class Corpus:
-    """Names its sources without holding their text. No sources means the built-in text."""
+    """The sources of a corpus and how to read them. It holds no text. With no sources, it is the built-in text."""
 
     files: tuple[str, ...]
     datasets: tuple[str, ...]
@@ -47,12 +60,14 @@ class Corpus:
     max_chars: int | None
     size_bytes: int
     fingerprint: str
-    code_pages: tuple[str, ...]  # that were guessed. Version 0.2 may have guessed others, and cached what it misread.
+    reader_version: int = _READER_VERSION
+    counts: Counter[str] = field(default_factory=Counter, compare=False)  # of the latest pass over the text
     _reported: set[Path] = field(default_factory=set, compare=False)  # a corpus is read more than once
 
     def pieces(self) -> Iterator[str | None]:
         """Yield the text in pieces that tokenise as the whole would, and None after each document."""
         chars = 0
+        self.counts.clear()
         for piece in self._all_pieces():
             yield piece
             chars += len(piece or "")
@@ -62,7 +77,8 @@ class Corpus:
 
     def _all_pieces(self) -> Iterator[str | None]:
         for blocks in self._documents():
-            pieces = _cut_between_words(unwrap(blocks) if self.unwrap else blocks)
+            is_strict = self.reader_version > 1
+            pieces = _cut_between_words(unwrap(blocks, self.counts, is_strict) if self.unwrap else blocks)
             first = next(pieces, "")
             second = next(pieces, "")
             if first.strip() or second:
@@ -73,24 +89,44 @@ class Corpus:
         blocks = next(self._documents(), ())
         return wrap_width(next(iter(blocks), "").split("\n")) is not None
 
-    def has_line(self, text: str) -> bool:
-        """Tell whether one of the first few text files has, near its start, a line that holds only this."""
-        files = islice((path for path in map(Path, self.files) if not table_suffix(path)), 5)
-        return any(text in next(_blocks_of_file(path, self.reading.encoding), "").split("\n") for path in files)
+    def refuse_unused_settings(self) -> None:
+        """Refuse a setting that applies to none of the sources."""
+        tables = map(self._is_table, map(Path, self.files))
+        of_tables = self.reading.model_dump(exclude={"encoding"}) | {"text_column": self.text_column}
+        if (key := next(filter(of_tables.get, of_tables), None)) and not self.datasets and not any(tables):
+            raise UsageError(
+                f"The setting {key} applies to tables, and this corpus is all plain text. "
+                "Leave it out or, if a file is a table, end that file's name in .jsonl, .csv or .tsv."
+            )
+        if self.end_of_document and all(map(self._is_table, map(Path, self.files))):
+            raise UsageError("The setting end_of_document applies to plain text files, and this corpus has none.")
+        if self.reading.encoding and not self.files:
+            raise UsageError("The setting encoding applies to files, and this corpus has none.")
+
+    def _is_table(self, path: Path) -> bool:
+        """A file is a table if its suffix says so, or if it has no suffix and begins with a JSON object."""
+        if self.reader_version == 1 or content_suffix(path)[1:2].isalpha():
+            return bool(table_suffix(path))
+        return next(_blocks_of_file(path, self.reading.encoding), "").startswith('{"')
+
+    def _has_end_of_text(self, path: Path) -> bool:
+        with open_text(path, self.reading.encoding) as file:
+            lines = iter(partial(file.readline, _BLOCK_CHARS), "")
+            return self.reader_version > 1 and END_OF_TEXT in map(str.strip, lines)
 
     def _documents(self) -> Iterator[Iterable[str]]:
         if not self.files and not self.datasets:
             yield from map(_blocks_of, builtin_text.corpus_documents())
         for path in map(Path, self.files):
-            if table_suffix(path):
+            if self._is_table(path):
                 table = open_table(path, self.reading, expect=[self.text_column or "text"])
                 column = _text_column(table.columns, self.text_column, str(path))
                 yield from (_blocks_of(_as_text(row.cells.get(column), column, str(path))) for row in table.rows())
-                if table.skipped and path not in self._reported:
+                if path not in self._reported:
                     self._reported.add(path)
                     table.log_notes()
-            elif self.end_of_document:
-                yield from _documents_of_file(path, self.reading.encoding, self.end_of_document)
+            elif self.end_of_document or self._has_end_of_text(path):
+                yield from _documents_of_file(path, self.reading.encoding, self.end_of_document or END_OF_TEXT)
             else:
                 yield _blocks_of_file(path, self.reading.encoding)
         for name in self.datasets:
@@ -112,21 +148,22 @@ def find_corpus(
     """Check that every source can be read, and fingerprint the content. Names and dates play no part in that."""
     files: list[str] = []
     datasets = []
-    max_chars = max_tokens and max_tokens * _MOST_CHARS_PER_TOKEN
+    max_chars = max_tokens and max_tokens * _MAX_CHARS_PER_TOKEN
     for source in map(str, sources):
         path = Path(source)
+        has_file_suffix = table_suffix(path) or path.suffix.lower() in _TEXT_SUFFIXES
         if path.is_dir():
             files += _files_in(path, text_column, reading)
         elif path.is_file():
             if _is_unreadable(path, reading):
                 raise UsageError(
-                    f"{source} is a binary file. A corpus is text, JSON Lines, Parquet, compressed or not. "
-                    "If it is text, name its --encoding."
+                    f"{source} is a binary file. A corpus must be text or a table, such as JSON Lines or Parquet. "
+                    "If this file is text, name its --encoding."
                 )
             files.append(source)
         elif path.exists():
-            raise UsageError(f"{source} is not a regular file. A corpus is read more than once: save it to a file.")
-        elif "/" in source and hub.could_be_hub_id(source.partition(":")[0]) and not _has_file_suffix(path):
+            raise UsageError(f"{source} is not a regular file. A corpus is read several times, so save it to a file.")
+        elif "/" in source and hub.could_be_hub_id(source.partition(":")[0]) and not has_file_suffix:
             if max_chars:
                 files.append(str(_streamed(source, text_column, max_chars)))
             else:
@@ -140,7 +177,11 @@ def find_corpus(
     for content, file in zip(_fingerprints(files), files, strict=True):
         by_content.setdefault(content, file)
     if repeats := len(files) - len(by_content):
-        log.warning(f"{repeats:,} of the files repeat another, and are read once, so that held-out text stays unseen.")
+        log.warning(f"Left out {repeats:,} duplicate file(s), so that the held-out text is not also trained on.")
+    texts = (Path(file) for file in by_content.values() if not table_suffix(Path(file)) and not reading.encoding)
+    for code_page, path in {guessed_code_page(path): path for path in texts}.items():
+        if code_page:
+            log.info(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
     shards = [shard["filename"] for name in datasets for shard in _load_dataset(name).cache_files]
     # The same bytes give other text as a table than as plain text.
     of_files = [content + table_suffix(Path(file)) for content, file in by_content.items()]
@@ -157,26 +198,13 @@ def find_corpus(
         end_of_document=end_of_document,
         max_chars=max_chars,
         size_bytes=min(size if sources else sum(map(len, contents)), max_chars or sys.maxsize),
-        fingerprint=fingerprint([_READER_VERSION, contents, text_column, unwrap, *changed.items()]),
-        code_pages=() if reading.encoding else _say_code_pages(by_content.values()),
+        fingerprint=fingerprint([_FINGERPRINT_VERSION, contents, text_column, unwrap, *changed.items()]),
     )
 
 
-def _say_code_pages(files: Iterable[str]) -> tuple[str, ...]:
-    """Name the first file in each code page. JSON and the typed tables are Unicode by their standards."""
-    first_file: dict[str, Path] = {}
-    for path in map(Path, files):
-        if table_suffix(path) in ("", ".csv", ".tsv") and (code_page := guessed_code_page(path)):
-            first_file.setdefault(code_page, path)
-    for code_page, path in first_file.items():
-        log.info(f"{path}: read as {code_page}. {HOW_TO_NAME_AN_ENCODING}")
-    return tuple(first_file)
-
-
 def _fingerprints(files: list[str]) -> list[str]:
-    groups = [files[start : start + 16] for start in range(0, len(files), 16)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(chain.from_iterable(pool.map(lambda group: [file_fingerprint(Path(f)) for f in group], groups)))
+        return list(pool.map(file_fingerprint, map(Path, files)))
 
 
 def _files_in(folder: Path, text_column: str | None, reading: Reading) -> list[str]:
@@ -201,8 +229,8 @@ def _files_in(folder: Path, text_column: str | None, reading: Reading) -> list[s
 
 
 def _is_metadata(path: Path, text_column: str | None, reading: Reading) -> bool:
-    """Tell whether a small table has no text, as an index beside a folder's books has none."""
-    if not table_suffix(path) or path.stat().st_size > _LARGEST_METADATA_BYTES:
+    """Tell whether a file is a small table with no text field, such as an index of the books in its folder."""
+    if not table_suffix(path) or path.stat().st_size > _MAX_METADATA_BYTES:
         return False
     try:
         columns = open_table(path, reading, expect=[text_column or "text"]).columns
@@ -216,17 +244,13 @@ def _is_unreadable(path: Path, reading: Reading) -> bool:
     return not table_suffix(path) and not reading.encoding and detect_encoding(path) is None
 
 
-def _has_file_suffix(path: Path) -> bool:
-    return bool(table_suffix(path)) or path.suffix.lower() in (".txt", ".gz", ".xz", ".bz2", ".zst", ".md", ".raw")
-
-
 def _load_dataset(source: str) -> hub.Dataset:
     with _from_hub(source) as name:
         return hub.load_dataset(*name)
 
 
 def _streamed(source: str, text_column: str | None, max_chars: int) -> Path:
-    """Keep the start of a Hub data set in the cache. From there on it is a file like any other."""
+    """Download the start of a Hub data set into a cached file, which is then read like any other file."""
     path = cache_folder("streams") / f"{fingerprint([source, text_column, max_chars])}.jsonl"
     checksum = path.with_suffix(".checksum")
     if path.exists() and checksum.exists() and checksum.read_bytes() == file_fingerprint(path).encode():
@@ -251,13 +275,13 @@ def _streamed(source: str, text_column: str | None, max_chars: int) -> Path:
 
 @contextmanager
 def _from_hub(source: str) -> Iterator[tuple[str, str | None, str]]:
-    """Yield a data set's name, config and split."""
+    """Yield a data set's name, config and split, and explain a failed download."""
     name, config, split = [*source.split(":"), "", ""][:3]
     try:
         yield name, config or None, split or "train"
     except hub.HubError as error:
         raise UsageError(
-            f"The corpus {source} is no file or folder here, and cannot be had as a Hub data set: {error}. "
+            f"The corpus {source} is not a local file or folder, and cannot be downloaded from the Hub: {error}. "
             "Name local files, or a data set as owner/name[:config[:split]]."
         ) from error
 
@@ -272,7 +296,7 @@ def _text_column(columns: list[str], asked: str | None, source: str) -> str:
     if (column := _find_text_column(columns, asked)) is None:
         raise UsageError(
             f'{source} has no field named "{asked or "text"}". Its fields are: {", ".join(columns)}. '
-            f"Name the one to read: {_HOW_TO_NAME_A_FIELD}. If those are a row of data, add --no-header."
+            f"Name the one to read: {_HOW_TO_NAME_A_FIELD}. If those names are really a row of data, add --no-header."
         )
     return column
 
@@ -314,7 +338,7 @@ def _blocks_of(text: str) -> Iterator[str]:
 
 
 def _cut_between_words(blocks: Iterable[str]) -> Iterator[str]:
-    """Cut only where white space begins, which no token spans. Text with none for a whole block is cut anywhere."""
+    """Cut the text again where white space begins, which no token spans. A block with none is cut at its end."""
     pending = ""
     for block in blocks:
         if len(pending) >= _BLOCK_CHARS // 2 and block:

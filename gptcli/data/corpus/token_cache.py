@@ -1,4 +1,4 @@
-"""A corpus is tokenised once, streaming, into a file that is then mapped into memory."""
+"""The token cache: a corpus is tokenised once, as a stream, into a file that is then memory-mapped."""
 
 import logging
 from collections.abc import Iterator
@@ -21,31 +21,26 @@ from gptcli.tables.writer import in_batches
 log = logging.getLogger(__name__)
 
 _PIECES_IN_A_BATCH, _CHARS_IN_A_BATCH = 20_000, 2_000_000
-_SAMPLE_CHARS_PER_ENTRY, _LEAST_SAMPLE_CHARS = 2_000, 8_000_000
+_SAMPLE_CHARS_PER_ENTRY, _MIN_SAMPLE_CHARS = 2_000, 8_000_000
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Documents end to end. If the tokenizer has them, start-of-text begins each, and end-of-text parts them."""
+    """The tokens of all documents, joined by the tokenizer's end-of-text and start-of-text tokens if it has them."""
 
     ids: np.ndarray
     text_bytes: int
-    unigram_loss: float  # what a model scores that knows only how common each token is
-
-    def cut_before(self, start_of_text: int | None) -> list[np.ndarray]:
-        """Return the documents if each begins with that token, which is then given and never predicted."""
-        if start_of_text is None:
-            return [self.ids]
-        return np.split(self.ids, np.flatnonzero(self.ids == start_of_text)[1:])
+    unigram_loss: float  # the loss of a model that knows only how common each token is
+    joined_lines: int  # by unwrapping
 
 
 def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
-    """Learn from a bounded sample, spread evenly over the corpus."""
-    path = cache_folder("tokenizers") / f"{fingerprint([corpus.fingerprint, vocab_size, *corpus.code_pages])}.json"
+    """Train a tokenizer on a bounded sample that is spread evenly over the corpus, or take it from the cache."""
+    path = cache_folder("tokenizers") / f"{fingerprint([corpus.fingerprint, corpus.reader_version, vocab_size])}.json"
     with _building(path):
         with suppress(Exception):  # which is what `tokenizers` raises for a damaged file
             return Tokenizer(*read_json(path))
-        sample = _sample(corpus, max(_LEAST_SAMPLE_CHARS, _SAMPLE_CHARS_PER_ENTRY * vocab_size))
+        sample = _sample(corpus, max(_MIN_SAMPLE_CHARS, _SAMPLE_CHARS_PER_ENTRY * vocab_size))
         with progress.track("Learning the tokenizer", None):
             tokenizer = Tokenizer.learn(map(well_formed, sample), vocab_size)
         write_json(path, tokenizer.arguments())
@@ -53,7 +48,8 @@ def learn_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer) -> Tokens:
-    key = fingerprint([corpus.fingerprint, tokenizer.fingerprint, *tokenizer.text_opening, *corpus.code_pages])
+    """Return the tokens of a corpus, from the cache if it has them."""
+    key = fingerprint([corpus.fingerprint, corpus.reader_version, tokenizer.cache_key, *tokenizer.text_opening])
     path = cache_folder("tokens") / f"{key}.bin"
     dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
     with _building(path):
@@ -66,10 +62,8 @@ def tokenise(corpus: Corpus, tokenizer: Tokenizer) -> Tokens:
 
 @contextmanager
 def _building(path: Path) -> Iterator[None]:
-    """Let one process build an entry while others wait, and clear away what a killed one left."""
+    """Lock a cache entry, so that one process builds it while the others wait."""
     with FileLock(path.with_suffix(".lock")):
-        for leftover in path.parent.glob(f".*.partial.{path.stem}.*"):
-            leftover.unlink()
         try:
             yield
         except OSError as error:
@@ -81,9 +75,11 @@ def _building(path: Path) -> Iterator[None]:
 
 def _open(path: Path, dtype: np.dtype) -> Tokens | None:
     with suppress(OSError, ValueError, AttributeError):
-        facts = read_json(path.with_suffix(".json"))  # written last, so it vouches for the tokens
+        facts = read_json(path.with_suffix(".json"))  # written last, so its checksum covers the tokens
         if facts == with_checksum(facts, path):
-            return Tokens(np.memmap(path, dtype, "r"), facts["text_bytes"], facts["unigram_loss"])
+            return Tokens(
+                np.memmap(path, dtype, "r"), facts["text_bytes"], facts["unigram_loss"], facts["joined_lines"]
+            )
     return None
 
 
@@ -112,13 +108,14 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path, dtype: np.dtype) ->
             advance(min(text_bytes, 0.99 * corpus.size_bytes), f"{counts.sum():,} tokens")
         if not counts.any():
             raise _empty(corpus)
-    shares = counts[counts > 0] / counts.sum()
-    facts = {"tokens": int(counts.sum()), "text_bytes": text_bytes, "unigram_loss": float(-shares @ np.log(shares))}
+    fractions = counts[counts > 0] / counts.sum()
+    facts = {"text_bytes": text_bytes, "unigram_loss": float(-fractions @ np.log(fractions))}
+    facts["joined_lines"] = corpus.counts["joined_lines"]
     write_json(path.with_suffix(".json"), with_checksum(facts, path))
 
 
-def _sample(corpus: Corpus, most_chars: int) -> list[str]:
-    """Keep every n-th piece, doubling n whenever the sample outgrows its bound."""
+def _sample(corpus: Corpus, max_chars: int) -> list[str]:
+    """Sample every n-th piece of a corpus, doubling n whenever the sample outgrows `max_chars`."""
     sample: list[str] = []
     size, stride, read = 0, 1, 0
     with progress.track("Reading the corpus", corpus.size_bytes) as advance:
@@ -128,7 +125,7 @@ def _sample(corpus: Corpus, most_chars: int) -> list[str]:
                 continue
             sample.append(piece)
             size += len(piece)
-            if size > most_chars:
+            if size > max_chars:
                 sample, stride = sample[::2], 2 * stride
                 size = sum(map(len, sample))
             advance(min(read, 0.99 * corpus.size_bytes), "")

@@ -104,13 +104,15 @@ def infer_answer_style(
     def try_styles(row: Row) -> tuple[Row, str, dict[AnswerStyle, int]]:
         label, choices = read_label(table, row, label_column), read_choices(table, row, choice_columns)
         positions = {style: found for style in styles if (found := find_answer(label, choices, style)) is not None}
-        if not positions:
+        if label and not positions:
             ways = " or ".join(STYLE_NAMES[style] for style in styles if style != "key" or len(styles) == 1)
             cause = f"the label {excerpt(label)} names none of the row's {len(choices)} answers."
             raise table.bad(row, f"{cause} Write {ways}, the same way in every row.")
         return row, label, positions
 
     for row, label, positions in table.map(try_styles):
+        if not label:
+            continue
         styles = list(positions)
         for pair in ((one, other) for one in positions for other in positions if positions[one] != positions[other]):
             first_conflict.setdefault(pair, (row, label))

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from gptcli.data.batching import Cutter, epoch_order
+from gptcli.data.batching import MicroBatcher, epoch_order
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.model.fast.batch import FlatBatch, Targets, TaskBatch
 from gptcli.model.fast.packing import TokenTree, merge, pack
@@ -21,15 +21,15 @@ def rows_of(inputs: Inputs, number: int, share_prefixes: bool) -> list[TokenTree
 
 
 def task_batch(inputs: Inputs, numbers: Sequence[int], share_prefixes: bool) -> tuple[TaskBatch, list[np.ndarray]]:
-    """Return these examples as a batch to score, and the places of each sequence's tokens in it."""
+    """Return these examples as a batch to score, and the indices of each sequence's tokens in it."""
     examples = [rows_of(inputs, number, share_prefixes) for number in numbers]
     flat, paths = pack([row for rows in examples for row in rows], inputs.prompt_start if share_prefixes else 0)
     counts = np.array([sum(len(row.paths) for row in rows) for rows in examples])
-    places = np.full((len(examples), counts.max(), max(map(len, paths))), -1)
+    indices = np.full((len(examples), counts.max(), max(map(len, paths))), -1)
     for (example, sequence), path in zip(np.argwhere(np.arange(counts.max()) < counts[:, None]), paths, strict=True):
-        places[example, sequence, : len(path)] = path
+        indices[example, sequence, : len(path)] = path
     last_tokens = np.unique([path[-1] for path in paths])
-    return TaskBatch(flat, torch.from_numpy(places), torch.from_numpy(last_tokens)), paths
+    return TaskBatch(flat, torch.from_numpy(indices), torch.from_numpy(last_tokens)), paths
 
 
 def sizes_of(inputs: Inputs, numbers: Iterable[int], share_prefixes: bool) -> list[int]:
@@ -40,7 +40,7 @@ def sizes_of(inputs: Inputs, numbers: Iterable[int], share_prefixes: bool) -> li
 
 @dataclass(frozen=True)
 class FrozenStates:
-    """What the first `layers` layers give for each sequence of each example, (its tokens, width)."""
+    """The cached output of the first `layers` layers, (tokens, width), for each sequence of each example."""
 
     layers: int
     by_example: list[list[torch.Tensor]]
@@ -69,22 +69,22 @@ class TaskBatches:
         return -(-len(self.inputs) // self.batch_size)
 
     def numbers(self, step: int) -> list[int]:
-        """Return the examples of an update. The last of an epoch may be short."""
-        epoch, place = divmod(step, self.steps_per_epoch)
+        """Return the examples of a step. The last of an epoch may be short."""
+        epoch, index = divmod(step, self.steps_per_epoch)
         order = epoch_order(len(self.inputs), self.seed, epoch)
-        return order[place * self.batch_size : (place + 1) * self.batch_size].tolist()
+        return order[index * self.batch_size : (index + 1) * self.batch_size].tolist()
 
     def examples_in(self, step: int) -> int:
         return len(self.numbers(step))
 
-    def micro_batches(self, step: int, cutter: Cutter) -> list[TaskBatch]:
+    def micro_batches(self, step: int, micro_batcher: MicroBatcher) -> list[TaskBatch]:
         everything = self.numbers(step)
         sizes = dict(zip(everything, sizes_of(self.inputs, everything, self.share_prefixes), strict=True))
         sequences = sum(len(self.inputs.sequences(number)) for number in everything)
         longest_first = sorted(everything, key=lambda number: -sizes[number])
-        room = max(cutter.micro_batch_tokens - self.inputs.prompt_start, 1)
+        room = max(micro_batcher.micro_batch_tokens - self.inputs.prompt_start, 1)
         batches = []
-        for numbers in replace(cutter, micro_batch_tokens=room).cut(
+        for numbers in replace(micro_batcher, micro_batch_tokens=room).cut(
             longest_first, [sizes[number] for number in longest_first]
         ):
             batch, paths = task_batch(self.inputs, numbers, self.share_prefixes)
@@ -92,12 +92,12 @@ class TaskBatches:
                 batch = self.frozen.added_to(batch, numbers, paths)
             targets = self._targets(batch.flat, paths, sequences) if self.lm_coef else None
             batch = replace(batch, labels=self.labels[numbers], targets=targets, lm_coef=self.lm_coef)
-            shares = (len(numbers) / len(everything), len(paths) / sequences)
-            batches.append(replace(batch, share_of_examples=shares[0], share_of_sequences=shares[1]))
+            fractions = (len(numbers) / len(everything), len(paths) / sequences)
+            batches.append(replace(batch, example_fraction=fractions[0], sequence_fraction=fractions[1]))
         return batches
 
     def _targets(self, flat: FlatBatch, paths: list[np.ndarray], sequences: int) -> Targets | None:
-        """Weigh tokens so that L1 is the mean within each sequence, then over the sequences of the whole update.
+        """Weigh tokens so that L1 is the mean within each sequence, then over the sequences of the whole step.
 
         A shared token is predicted once, with the weight of every sequence that it is part of. The task tokens are
         not predicted: no pretrained model expects them, and their loss would drown that of the text.

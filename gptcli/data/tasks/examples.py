@@ -1,6 +1,6 @@
 """What every task is in memory, whether it came from a recipe or from a user's file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gptcli.records import Many, Record
@@ -26,6 +26,15 @@ class KeyedChoices(tuple[str, ...]):
 
 
 @dataclass(frozen=True, slots=True)
+class RowSource:
+    """Where an example came from. `row` is the line or row number that the user sees in the file."""
+
+    file: str
+    row: int
+    cells: dict[str, object]
+
+
+@dataclass(frozen=True, slots=True)
 class Example:
     """One row of a task.
 
@@ -36,6 +45,7 @@ class Example:
             several labels, or None if hidden.
         part: The part of the split that is also reported on its own, such as RACE's "middle".
         index: The row's name in the publisher's file, for a submission.
+        source: The row of the user's file that it was read from.
     """
 
     texts: tuple[str, ...]
@@ -43,6 +53,7 @@ class Example:
     label: Label | None = None
     part: str | None = None
     index: str | None = None
+    source: RowSource | None = field(default=None, compare=False)
 
 
 class FileFlags(Reading):
@@ -56,8 +67,13 @@ class FileFlags(Reading):
     multi_label: bool = False
     label_separator: str | None = None
 
+    @property
+    def file_flags(self) -> "FileFlags":
+        """Return these flags alone, out of a command's options."""
+        return FileFlags(**{key: getattr(self, key) for key in FileFlags.model_fields})
 
-class Layout(Record):
+
+class Schema(Record):
     """Which columns of a user's file hold what. It is saved with the model, for `eval --file` and `predict`.
 
     Attributes:
@@ -68,6 +84,7 @@ class Layout(Record):
         multi_label: How a row gives its set of labels. With "columns", each label has a 0/1 column of its name.
         label_columns: The 0/1 column of each label, in order, where `multi_label` does not say so already.
         label_separator: What joins the labels in a cell. Unset: a comma, a semicolon, | or a line break.
+        split_column: The column that assigns each row to the train, dev or test split.
     """
 
     format: Format
@@ -81,6 +98,7 @@ class Layout(Record):
     multi_label: LabelForm | None = None
     label_columns: list[str] = []
     label_separator: str | None = None
+    split_column: str | None = None
     reading: Reading = Reading()
 
     @property

@@ -17,7 +17,7 @@ from gptcli.tables.writer import in_batches
 
 _TEXTS_AT_ONCE = 4096
 _CACHE_FROM_CHARS = 8_000_000
-_MOST_CHARS_PER_TOKEN = 100
+_MAX_CHARS_PER_TOKEN = 100
 
 
 class Inputs:
@@ -33,7 +33,7 @@ class Inputs:
         *,
         cache: bool = False,
     ) -> None:
-        self.format, self.special, self.long_text = format, Special(*tokenizer.wrapping), long_text
+        self.format, self.special, self.long_text = format, Special(*tokenizer.template), long_text
         self.task_tokens = tokenizer.task_ids
         # How many tokens a batch can run once for all. The paper's start token keeps its own dropout in each sequence.
         self.prompt_start = 0 if self.special.start[-1:] == self.task_tokens[:1] else len(self.special.start)
@@ -69,9 +69,13 @@ def _parts(example: Example, format: Format) -> Sequence[str]:
     return sorted(example.texts) if format == "similarity" else example.texts
 
 
+def max_characters(max_length: int) -> int:
+    return 2 * _MAX_CHARS_PER_TOKEN * max(max_length, 512)
+
+
 def _ends_of(text: str, max_length: int) -> str:
     """Drop the middle of a huge text before it is tokenised, which would take 200 bytes for each character."""
-    end = _MOST_CHARS_PER_TOKEN * max(max_length, 512)
+    end = max_characters(max_length) // 2
     return text if len(text) <= 2 * end else text[:end] + text[-end:]
 
 
@@ -85,7 +89,7 @@ def _encode(texts: list[str], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndar
 
 
 def _encode_cached(texts: list[str], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    path = cache_folder("inputs") / f"{fingerprint([texts, tokenizer.fingerprint])}.npz"
+    path = cache_folder("inputs") / f"{fingerprint([texts, tokenizer.cache_key])}.npz"
     with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:
         return stored["ids"], stored["sizes"]
     ids, sizes = _encode(texts, tokenizer)

@@ -1,16 +1,13 @@
 """Labels in a table: read them, and tell when two spellings are one class."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gptcli.data.tasks.examples import Layout
+from gptcli.data.tasks.examples import Schema
 from gptcli.errors import UsageError
 from gptcli.tables import Row, Table, cell_text, fold
 from gptcli.tables.cells import FORMULA_START, excerpt, is_bracketed, number_readings, parse_cell
-
-log = logging.getLogger(__name__)
 
 MAX_CLASSES = 1_000
 LABEL_SHAPES = "Labels are a name, a list of names, a list of 0s and 1s, or an object of 0s and 1s."
@@ -22,6 +19,7 @@ _FRACTION = re.compile(r"-?0?\.\d*[1-9]\d*")
 _RANGE = re.compile(r"[\[(](-?\d+\.?\d*), ?(-?\d+\.?\d*)[\])]")
 _ZERO_DECIMALS = re.compile(r"(?<=\d)(\.0*)?([eE][+-]?0+)?$")  # NumPy writes 1. and 1.000e+00
 _BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
+_UNIT = re.compile(r"[a-z][A-Z]")  # mW is not MW
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]00?)?")
 
 
@@ -31,24 +29,25 @@ def clean_text(cell: object) -> str:
 
 
 def label_key(label: str) -> str:
-    """Return the form in which labels are compared. "Good " is "good", and "1.0" is "1"."""
-    key = fold(label)
+    """Return the form in which labels are compared. "Good " is "good" and "1.0" is "1", but "mW" keeps its case."""
+    key = label if _UNIT.fullmatch(label) else fold(label)
     return match[1] if (match := _WHOLE_NUMBER.fullmatch(key)) else key
 
 
 def read_label(table: Table, row: Row, column: str) -> str:
     if isinstance(row.cells[column], bytes):
         raise table.bad(row, f'column "{column}" holds bytes. Decode them.')
-    if not (label := clean_text(row.cells[column])):
-        raise table.bad(row, f'the label in column "{column}" is missing. Add it.')
-    return label
+    return clean_text(row.cells[column])
 
 
 def label_positions(names: Sequence[str]) -> dict[str, int]:
     """Return each label's position by its key. In a spreadsheet's CSV file, +ve may have become '+ve."""
     keys = list(map(label_key, names))
     with_apostrophe = {f"'{key}": position for position, key in enumerate(keys) if FORMULA_START.match(key)}
-    return with_apostrophe | {key: position for position, key in enumerate(keys)}
+    # Where only one of mW and MW is a class, the other is a spelling of it.
+    pairs = [(key.lower(), position) for position, key in enumerate(keys) if len(key) == 2]
+    other_cases = {spelling: position for key, position in pairs for spelling in (key, key[0] + key[1].upper())}
+    return with_apostrophe | other_cases | {key: position for position, key in enumerate(keys)}
 
 
 def is_structure(cell: object) -> bool:
@@ -87,11 +86,11 @@ def read_items(table: Table, row: Row, column: str, separator: str | None) -> li
     return items
 
 
-def label_set_reader(table: Table, layout: Layout) -> Callable[[Row], tuple[int, ...]]:
+def label_set_reader(table: Table, schema: Schema) -> Callable[[Row], tuple[int, ...]]:
     """Return what reads a row's 0 or 1 for each label."""
-    form, count, positions = layout.multi_label, len(layout.labels), label_positions(layout.labels)
-    columns = [table.column(name, "--label-column") for name in layout.columns_with_labels]
-    separator = " " if form == "words" else layout.label_separator
+    form, count, positions = schema.multi_label, len(schema.labels), label_positions(schema.labels)
+    columns = [table.column(name, "--label-column") for name in schema.columns_with_labels]
+    separator = " " if form == "words" else schema.label_separator
 
     def to_bits(row: Row, items: list[str]) -> tuple[int, ...]:
         bits = [bit for bit in map(as_bit, items) if bit is not None]
@@ -109,7 +108,7 @@ def label_set_reader(table: Table, layout: Layout) -> Callable[[Row], tuple[int,
         if form == "multi-hot" or is_one_hot:
             return to_bits(row, " ".join(items).split())
         if unknown := [item for item in items if label_key(item) not in positions]:
-            raise unknown_label(table, row, unknown[0], layout.labels)
+            raise unknown_label(table, row, unknown[0], schema.labels)
         given = {positions[label_key(item)] for item in items}
         return tuple(int(position in given) for position in range(count))
 
@@ -129,28 +128,30 @@ def as_bit(item: str) -> int | None:
 
 
 def count_labels(table: Table, column: str) -> dict[str, int]:
-    counts = count_spellings(table, table.map(lambda row: read_label(table, row, column)))
+    counts = count_spellings(table, filter(None, table.map(lambda row: read_label(table, row, column))))
     return without_missing(table, column, counts)
 
 
 def find_missing(labels: Collection[str]) -> list[str]:
-    """Return the labels that stand for no label, such as N/A."""
+    """Return the labels that stand for no label, such as N/A. R's NA does too, unless it is one code among others."""
     words = {label_key(label) for label in labels if not number_readings(label)}
     signs = _MISSING | _MISSING_AMONG_NUMBERS if words <= _MISSING | _MISSING_AMONG_NUMBERS else _MISSING
-    return [label for label in labels if label_key(label) in signs]
+    are_codes = all(map(str.isupper, labels))
+    return [label for label in labels if label_key(label) in signs or (label == "NA" and not are_codes)]
+
+
+def is_unlabelled(cell: object, classes: Sequence[str]) -> bool:
+    """Match an empty cell, or a sign such as N/A that is not one of the task's classes."""
+    label = clean_text(cell)
+    if (key := label_key(label)) not in _MISSING and key not in _MISSING_AMONG_NUMBERS:
+        return not label
+    return key not in map(label_key, classes) and label in find_missing([*classes, label])
 
 
 def without_missing(table: Table, column: str, counts: dict[str, int]) -> dict[str, int]:
-    """Labels such as N/A are pointed out, or left out along with other bad rows."""
-    missing = find_missing(counts)
-    if table.reading.skip_bad_rows:
-        return {label: count for label, count in counts.items() if label not in missing}
-    if missing:
-        log.warning(
-            f'{table.path}: in column "{column}", {", ".join(missing)} look like missing labels, not classes. '
-            "To leave those rows out, add --skip-bad-rows."
-        )
-    return counts
+    if missing := find_missing(counts):
+        table.note(f'{table.path}: in column "{column}", {", ".join(missing)} means that the row has no label.')
+    return {label: count for label, count in counts.items() if label not in missing}
 
 
 def count_spellings(table: Table, labels: Iterable[str]) -> dict[str, int]:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gptcli.data.tasks.examples import Format, Layout, text_counts
+from gptcli.data.tasks.examples import Format, Schema, text_counts
 from gptcli.errors import UsageError, suggest
 from gptcli.records import Recipe, Record, find_recipe, match_name, read_recipe
 
@@ -96,7 +96,7 @@ class Task(Recipe):
     settings: dict[str, Any] = {}
     files: FileSource | None = None
     hub: HubSource | None = None
-    layout: Layout | None = None  # in place of sources, for a user's own file
+    layout: Schema | None = None  # in place of sources, for a user's own file
     zero_shot: ZeroShot | None = None
     submission: Submission | None = None
     example: Sample | None = None
@@ -156,3 +156,8 @@ class Task(Recipe):
 
 def find_task(name: str | Path) -> Task:
     return read_recipe(Task, find_recipe("task", name))
+
+
+def folders_beside(task: str | Path | None) -> list[Path]:
+    """Return where to look first for a task's data: beside its recipe, if `task` names a file."""
+    return [Path(task).parent] if task and Path(task).is_file() else []

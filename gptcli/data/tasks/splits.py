@@ -1,30 +1,29 @@
-"""A task's examples, split by split, from the publisher's files or from the Hub, and the ways to cut a split."""
+"""A task's examples, split by split, from the publisher's files, the Hub or a user's rows."""
 
 import glob
 import hashlib
 import logging
 import os
-import random
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from gptcli.data.tasks.examples import Example, Layout
+import numpy as np
+
+from gptcli.data.tasks.duplicates import GroupFinder, near_duplicate_groups, row_hash
+from gptcli.data.tasks.examples import Example, Format
 from gptcli.data.tasks.files import files_of, find_home, open_files
 from gptcli.data.tasks.labels import clean_text
 from gptcli.data.tasks.recipe import Columns, Source, Task
-from gptcli.data.tasks.rows import layout_of, read_examples
+from gptcli.data.tasks.rows import read_examples, schema_of
 from gptcli.errors import Unavailable, UsageError
 from gptcli.system import hub
 from gptcli.tables import Row, Table, open_table
 
 log = logging.getLogger(__name__)
-
-_MIN_ROWS_TO_SPLIT = 10
-_DEV_SHARE = 0.1
-_SPLIT_SEED = 0
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,28 @@ class Split:
     name: str
     examples: list[Example]
     total: int  # before any sampling
+    whole: "Split | None" = None  # this split as it was before the rows that the model has seen were left out
+
+    def without(self, is_seen: Callable[[Example], bool]) -> "Split":
+        kept = [example for example in self.examples if not is_seen(example)]
+        overlap = len(self.examples) - len(kept)
+        return Split(self.name, kept, self.total - overlap, self.whole or self) if overlap else self
+
+    def unseen(self, seen: Collection[int], format: Format) -> "Split":
+        """Leave out the rows whose hash is in `seen`."""
+        return self.without(lambda example: row_hash(example, format) in seen) if seen else self
+
+    @property
+    def overlap(self) -> int:
+        return len(self.whole.examples) - len(self.examples) if self.whole else 0
 
     @property
     def is_labelled(self) -> bool:
-        return self.examples[0].label is not None
+        return not self.examples or self.examples[0].label is not None
+
+    def class_counts(self, classes: int) -> list[int]:
+        labels = np.array([example.label for example in self.examples])
+        return (labels.sum(axis=0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)).tolist()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -44,14 +61,22 @@ class Split:
 
 @dataclass
 class TaskData:
-    """Reads each split once. `origin` says where from, in the terms of the flags that would find it again."""
+    """A task's examples. Each split is read once.
+
+    Attributes:
+        origin: Where they came from, in the terms of the flags that would find them again.
+        examples: By split. Under cross-validation, dev is the part of train that is scored.
+        is_split: False for a user's rows until `split_rows` has held some out.
+    """
 
     task: Task
-    origin: dict[str, str]
+    origin: dict[str, Any]
     home: Path | None = None  # of the publisher's files; None for the Hub
     test_labels: Path | None = None
     examples: dict[str, list[Example]] = field(default_factory=dict, repr=False)
-    _splits: dict[tuple[str, int | None], Split] = field(default_factory=dict, repr=False)
+    is_split: bool = True
+    find_groups: GroupFinder = near_duplicate_groups
+    _splits: dict[tuple[str, int | None], Split] = field(default_factory=dict, repr=False, init=False)
 
     @classmethod
     def locate(cls, task: Task, data: str | Path | None, also_try: Sequence[Path] = ()) -> "TaskData":
@@ -93,7 +118,10 @@ class TaskData:
 
     def split(self, name: str, max_examples: int | None = None) -> Split:
         source = self.task.files if self.home else self.task.hub
-        name = self.task.find_split(name, self._split_names())
+        names = self._split_names()
+        name = self.task.find_split(
+            "test" if name == "dev" and names == ["train", "test"] and not source else name, names
+        )
         if (name, max_examples) not in self._splits:
             if source and name not in self.examples:
                 self._load(source, name)
@@ -107,7 +135,7 @@ class TaskData:
 
     def _split_names(self) -> list[str]:
         source = self.task.files if self.home else self.task.hub
-        names = self.task.split_names(source) if source else list(self.examples)
+        names = self.task.split_names(source) if source else [name for name in self.examples if self.examples[name]]
         return [*names, "test"] if self.test_labels and "test" not in names else names
 
     def _load(self, source: Source, name: str) -> None:
@@ -158,6 +186,8 @@ class TaskData:
 
 def take_sample(examples: list[Example], size: int | None) -> tuple[list[Example], list[Example]]:
     """Return a sample and the rest. Content decides, so row order, source and training seed play no part."""
+    if size is not None and size < 1:
+        raise UsageError("--max-examples must be at least 1.")
     if size is None or size >= len(examples):
         return examples, []
     seen: Counter[bytes] = Counter()
@@ -169,69 +199,6 @@ def take_sample(examples: list[Example], size: int | None) -> tuple[list[Example
     chosen = set(sorted(range(len(examples)), key=ranks.__getitem__)[:size])
     rest = [example for number, example in enumerate(examples) if number not in chosen]
     return [examples[number] for number in sorted(chosen)], rest
-
-
-def hold_out(examples: Sequence[Example], layout: Layout) -> tuple[list[Example], list[Example]]:
-    """Split into train and dev, the same way every time, each in the given order.
-
-    Each class, or each quantile of a regression target, gives about a tenth of its rows. Rows with the same texts
-    stay together, and every class keeps a row in train.
-    """
-    generator = random.Random(_SPLIT_SEED)
-    in_train = Counter(example.label for example in examples)
-    has_classes = bool(layout.labels) and not layout.multi_label
-    dev: set[int] = set()
-    due = 0.0  # Carried over, so that small strata add up to their share.
-    for stratum in _stratify(examples, layout):
-        size = sum(map(len, stratum))
-        due += _DEV_SHARE * size
-        wanted = max(round(due), int(size * _DEV_SHARE >= 0.5))
-        generator.shuffle(stratum)
-        taken = 0
-        for group in sorted(stratum, key=lambda group: len(group) > 2 * wanted)[:-1]:
-            if taken >= wanted:
-                break
-            labels = Counter(examples[position].label for position in group)
-            if not has_classes or all(in_train[label] > count for label, count in labels.items()):
-                in_train.subtract(labels)
-                dev.update(group)
-                taken += len(group)
-        due -= taken
-    if not dev or len(examples) < _MIN_ROWS_TO_SPLIT:
-        raise UsageError(
-            f"{len(examples):,} rows are too few, or too alike, to hold some out for evaluation. That takes "
-            f"{_MIN_ROWS_TO_SPLIT} rows, with different texts in a class. Add rows, or give a second file with --dev."
-        )
-    train = [example for position, example in enumerate(examples) if position not in dev]
-    return train, [examples[position] for position in sorted(dev)]
-
-
-def fold_numbers(examples: Sequence[Example], layout: Layout, folds: int) -> list[int]:
-    """Return each row's fold, the same every time. Equal texts stay together, and each class is dealt out evenly."""
-    generator = random.Random(_SPLIT_SEED)
-    groups = [group for stratum in _stratify(examples, layout) for group in generator.sample(stratum, len(stratum))]
-    if len(groups) < folds:
-        raise UsageError(f"{len(groups):,} different texts are too few for {folds:,} folds. Lower --folds.")
-    fold_of = {position: turn % folds for turn, group in enumerate(groups) for position in group}
-    return [fold_of[position] for position in range(len(examples))]
-
-
-def _stratify(examples: Sequence[Example], layout: Layout) -> list[list[list[int]]]:
-    """Return strata of groups, a group being the positions of the examples that have the same texts."""
-    # Where one question, such as "Which is right?", serves most rows, the answers are what tells them apart.
-    told_apart_by_answers = len({example.texts for example in examples}) < _MIN_ROWS_TO_SPLIT
-    by_text: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for position, example in enumerate(examples):
-        texts = sorted(example.texts) if layout.format == "similarity" else example.texts
-        by_text[(*texts, *sorted(example.choices if told_apart_by_answers else ()))].append(position)
-    if layout.multi_label:  # most sets of labels are too rare to be strata
-        return [list(by_text.values())]
-    groups = sorted(by_text.values(), key=lambda group: examples[group[0]].label or 0)
-    quantiles = max(1, min(10, round(len(groups) * _DEV_SHARE)))
-    strata: dict[object, list[list[int]]] = defaultdict(list)
-    for rank, group in enumerate(groups):
-        strata[rank * quantiles // len(groups) if layout.regression else examples[group[0]].label].append(group)
-    return list(strata.values())
 
 
 def _digest(example: Example, label: object) -> bytes:
@@ -254,7 +221,7 @@ def _read_test_labels(task: Task, path: Path) -> list[Example]:
 def _examples_of(table: Table, task: Task, source: Source) -> Iterator[Example]:
     columns = source.columns
     index = table.column(columns.index) if columns.index and table.has_column(columns.index) else None
-    rows = read_examples(table, layout_of(task, source), labelled=table.has_column(columns.label), source=source)
+    rows = read_examples(table, schema_of(task, source), labelled=table.has_column(columns.label), source=source)
     for number, (row, example) in enumerate(rows):
         yield replace(example, index=clean_text(row.cells[index]) if index else str(number))
 

@@ -1,6 +1,6 @@
-"""Learning or loading a tokenizer, what it puts around a text, and the paper's rules for splitting words."""
+"""Tokenizers, their templates of special tokens or prompts, and the paper's pre-tokenization rules."""
 
+from gptcli.data.tokenizer.template import Template
 from gptcli.data.tokenizer.tokenizer import END_OF_TEXT, Tokenizer, well_formed
-from gptcli.data.tokenizer.wrapping import Wrapping
 
-__all__ = ["END_OF_TEXT", "Tokenizer", "Wrapping", "well_formed"]
+__all__ = ["END_OF_TEXT", "Template", "Tokenizer", "well_formed"]

@@ -1,4 +1,4 @@
-"""The tokenizer: learnt or loaded, with what it puts around a text, and blind to special tokens in users' text."""
+"""Train, load and save a tokenizer. Text that spells a special token is always treated as ordinary text."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,9 +10,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from gptcli.data.tokenizer.paper_rules import build_paper_tokenizer
-from gptcli.data.tokenizer.wrapping import Wrapping, read_template, with_trimming, write_template
+from gptcli.data.tokenizer.template import Template, read_template, with_nfc, with_template, with_trimming
 from gptcli.errors import UsageError
-from gptcli.system.files import TOKENIZER_FILES, fingerprint, refuse_lfs_pointer, write_json, write_text
+from gptcli.system.files import TOKENIZER_FILES, fingerprint, read_json, refuse_lfs_pointer, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
 DELIMITER = "<|delimiter|>"
@@ -24,9 +24,9 @@ _PROBE = "The CAFÉ's owner didn't pay  $1,250.50 — “why…?” \n\n\tE.g. w
 
 
 class Tokenizer:
-    """`encode` gives the ids of the text alone. What stands around them is in `wrapping` and `start_of_text_id`.
+    """A tokenizer and its template. `encode` gives the ids of the text alone, and `template` those around it.
 
-    `inherited` is what a publisher's tokenizer_config.json says that is saved again: `bos_token` and `chat_template`.
+    `inherited` holds the publisher's `bos_token` and `chat_template`, which are saved again with the tokenizer.
     """
 
     def __init__(self, definition: str, end_of_text: str | None, inherited: dict[str, Any] | None = None) -> None:
@@ -35,11 +35,12 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True  # text that spells a special token is only text
         self._inherited = inherited or {}
+        self._probe_of_class: list[int] | None = None
         self.end_of_text = end_of_text
-        self.wrapping = read_template(self._backend)
+        self.template = read_template(self._backend)
 
     def arguments(self) -> tuple[str, str | None, dict[str, Any]]:
-        """Return what builds this tokenizer again."""
+        """Return the constructor's arguments, for pickling and caching."""
         return self._backend.to_str(), self.end_of_text, self._inherited
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
@@ -47,7 +48,7 @@ class Tokenizer:
 
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int) -> Self:
-        """Learn a byte-level BPE, which can write any text. The same texts always give the same tokenizer."""
+        """Train a byte-level BPE, which can encode any text. The same texts always give the same tokenizer."""
         backend = tokenizers.Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
@@ -72,39 +73,39 @@ class Tokenizer:
             refuse_lfs_pointer(folder / file)
         try:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            definition = loaded.backend_tokenizer.to_str()
+            definition = json.loads(loaded.backend_tokenizer.to_str())
+            if (folder / "tokenizer.json").exists():  # a family's class replaces the file's rules with its own
+                saved = read_json(folder / "tokenizer.json")
+                definition |= {key: saved.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")}
+            inherited = {key: value for key in ("bos_token", "chat_template") if (value := getattr(loaded, key))}
+            if type(loaded).__name__.startswith("OpenAIGPT"):  # both the class and the file split words as BERT does
+                vocab, merges = definition["model"]["vocab"], list(map(tuple, definition["model"]["merges"]))
+                return cls(build_paper_tokenizer(vocab, merges).to_str(), loaded.eos_token, inherited)
+            tokenizer = cls(json.dumps(definition), loaded.eos_token, inherited)
         except Exception as error:
             cause = f"tokenizer.json or tokenizer_config.json is damaged ({str(error).partition(chr(10))[0]})"
             raise UsageError(f"The tokenizer of {name} cannot be read: {cause}. Restore it.") from error
-        if type(loaded).__name__.startswith("OpenAIGPT"):  # the stock class splits words by BERT's rules
-            bpe = json.loads(definition)["model"]
-            definition = build_paper_tokenizer(bpe["vocab"], [tuple(pair) for pair in bpe["merges"]]).to_str()
-        inherited = {key: value for key in ("bos_token", "chat_template") if (value := getattr(loaded, key))}
-        return cls(definition, loaded.eos_token, inherited)
+        tokenizer._probe_of_class = loaded(_PROBE, add_special_tokens=False, verbose=False).input_ids
+        return tokenizer
 
-    def save(
-        self,
-        folder: Path,
-        max_length: int,
-        *,
-        for_task: bool = False,
-        for_pairs: bool = False,
-        trims: bool = False,
-        keeps_tail: bool = False,
-    ) -> None:
-        """Write the tokenizer for `AutoTokenizer`. It adds the whole wrapping `for_task`, else only a start token."""
-        backend = with_trimming(self._backend) if trims else self._copy_of_backend()
-        write_template(backend, self.wrapping if for_task else Wrapping(self.text_opening), always_pair=for_pairs)
+    def save(self, folder: Path, max_length: int, task_format: str | None = None, long_text: str | None = None) -> None:
+        """Write the files that `AutoTokenizer` reads. A task's adds the whole template, and any other a start token.
+
+        An exported classifier passes `long_text`. Its tokenizer then also trims and truncates texts as gptcli does.
+        """
+        for_task = task_format is not None
+        backend = with_trimming(self._backend) if long_text else self._backend
+        template = self.template if for_task else Template(self.text_opening)
+        backend = with_template(backend, template, always_pair=for_task and task_format != "classification")
         config = {
-            "backend": "tokenizers",
-            "tokenizer_class": "TokenizersBackend",
+            "tokenizer_class": "PreTrainedTokenizerFast",  # the name that Transformers 4 knows too
             "bos_token": self.end_of_text,
             "eos_token": self.end_of_text,
             "pad_token": self.pad_token(for_task),
             "model_max_length": max_length,
             "model_input_names": ["input_ids", "attention_mask"],
             "split_special_tokens": for_task,
-            "truncation_side": "left" if keeps_tail else "right",
+            "truncation_side": "left" if long_text == "tail" else "right",
         }
         config |= self._inherited
         if isinstance(templates := config.get("chat_template"), dict):  # in a file, several templates are a list
@@ -114,32 +115,31 @@ class Tokenizer:
         write_text(folder / "tokenizer.json", backend.to_str(pretty=True))
 
     def pad_token(self, for_task: bool) -> str | None:
-        """Stock classifiers read the last token that is not padding, so a task pads with one that is never last."""
+        """Return the padding token. Transformers pools the last token that is not padding, so it is never the last."""
         if not for_task:
             return self.end_of_text
-        if self.wrapping.between == (self.id_of(DELIMITER),):
+        if self.template.between == (self.id_of(DELIMITER),):
             return DELIMITER
-        return self.end_of_text or self._backend.id_to_token(1 if self.wrapping.closing[-1:] == (0,) else 0)
+        return self.end_of_text or self._backend.id_to_token(1 if self.template.closing[-1:] == (0,) else 0)
 
     def with_task_tokens(self) -> Self:
-        """Add the paper's three tokens to the vocabulary, and wrap texts in them."""
-        backend = self._copy_of_backend()
+        """Add the paper's three tokens to the vocabulary, wrap texts in them, and normalize texts to NFC."""
+        backend = with_nfc(self._backend)
         backend.add_special_tokens(list(TASK_TOKENS))
         start, delimiter, extract = _task_ids(backend)
-        return self._wrapping_with(backend, Wrapping((*self.text_opening, start), (delimiter,), (extract,)))
+        return self._with_template(Template((*self.text_opening, start), (delimiter,), (extract,)), backend)
 
     def with_prompt(self, before: str, between: str, after: str) -> Self:
-        """Wrap texts in words, each piece tokenised on its own. The vocabulary stays as it is."""
+        """Wrap texts in a prompt, whose pieces are tokenized separately, and normalize texts to NFC."""
         opening, middle, closing = map(tuple, self.encode([before, between, after]))
         closing = closing or tuple(self.encode(["."])[0])  # the head reads it, and some tokenizers drop white space
-        return self._wrapping_with(self._copy_of_backend(), Wrapping(self.text_opening + opening, middle, closing))
+        return self._with_template(Template(self.text_opening + opening, middle, closing), with_nfc(self._backend))
 
     def without_start_of_text(self) -> Self:
-        opening = self.wrapping.opening[len(self.text_opening) :]
-        return self._wrapping_with(self._copy_of_backend(), self.wrapping._replace(opening=opening))
+        return self._with_template(self.template._replace(opening=self.template.opening[len(self.text_opening) :]))
 
     def without_special_tokens_from(self, first_id: int) -> Self:
-        """Drop special tokens that lie past a model's table, such as Gemma 3's for images. No text gives them."""
+        """Drop the special tokens that have no embedding, such as Gemma 3's image tokens. No text produces them."""
         definition = json.loads(self._backend.to_str())
         added = definition["added_tokens"]
         definition["added_tokens"] = [token for token in added if token["id"] < first_id or not token["special"]]
@@ -147,14 +147,12 @@ class Tokenizer:
         inherited = dict(self._inherited)
         if (self.id_of(inherited.get("bos_token")) or 0) >= first_id:
             del inherited["bos_token"]
-        return type(self)(json.dumps(definition), end_of_text, inherited)
+        smaller = type(self)(json.dumps(definition), end_of_text, inherited)
+        smaller._probe_of_class = self._probe_of_class
+        return smaller
 
-    def _copy_of_backend(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self._backend.to_str())
-
-    def _wrapping_with(self, backend: tokenizers.Tokenizer, wrapping: Wrapping) -> Self:
-        write_template(backend, wrapping)
-        return type(self)(backend.to_str(), self.end_of_text, self._inherited)
+    def _with_template(self, template: Template, backend: tokenizers.Tokenizer | None = None) -> Self:
+        return type(self)(with_template(backend or self._backend, template).to_str(), self.end_of_text, self._inherited)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         try:
@@ -175,13 +173,13 @@ class Tokenizer:
 
     @property
     def start_of_text_id(self) -> int | None:
-        """The token that begins every text, as in Llama and Gemma. Many tokenizers name one and never add it."""
+        """The BOS token, if it begins every text as in Llama and Gemma. Many tokenizers name one and never add it."""
         named = self.id_of(self._inherited.get("bos_token"))
-        return named if self.wrapping.opening[:1] == (named,) else None
+        return named if self.template.opening[:1] == (named,) else None
 
     @property
     def text_opening(self) -> tuple[int, ...]:
-        """What stands before plain text: the start-of-text token, or nothing."""
+        """The ids that come before plain text: the BOS token, or none."""
         return () if self.start_of_text_id is None else (self.start_of_text_id,)
 
     @property
@@ -195,13 +193,24 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of what decides the ids. Runs store it, so it must not depend on how a library writes its rules.
+        """A hash of the vocabulary, merges and probe's ids. Runs store it, so it ignores how the file is written."""
+        return self._fingerprint(self.encode([_PROBE])[0])
 
-        The wrapping is no part of it.
-        """
+    @cached_property
+    def base_fingerprint(self) -> str:
+        """The same with the probe's ids from AutoTokenizer, which is how stored runs identify their base model."""
+        is_same = self._probe_of_class in (None, self.encode([_PROBE])[0])
+        return self.fingerprint if is_same else self._fingerprint(self._probe_of_class)
+
+    @cached_property
+    def cache_key(self) -> str:
+        """A hash of every rule. Tokenizers with one fingerprint can differ on rare text, so caches use this."""
+        return fingerprint([self._backend.to_str(), self.end_of_text])
+
+    def _fingerprint(self, probe: list[int] | None) -> str:
         merges = json.loads(self._backend.to_str())["model"].get("merges", [])
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
-        return fingerprint([self._backend.get_vocab(), pairs, self.encode([_PROBE]), self.end_of_text])
+        return fingerprint([self._backend.get_vocab(), pairs, [probe], self.end_of_text])
 
 
 def _task_ids(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
@@ -210,4 +219,5 @@ def _task_ids(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
 
 
 def well_formed(text: str) -> str:
+    """Replace unpaired surrogates, which UTF-8 cannot encode."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,1 +1,1 @@
-"""Flat batches, shared prefixes and kernels. Each is tested against its plain twin one level up."""
+"""Flat batches, shared prefixes and kernels. Each is tested against the plain code in the package above."""

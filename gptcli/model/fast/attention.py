@@ -1,9 +1,11 @@
-"""The kernel that stands in for `attention` in transformer.py, and its use on a flat batch.
+"""The attention kernel, which replaces the formula `attention` in transformer.py on a flat batch.
 
-SDPA's fused kernels serve GPUs, and CPUs when scoring. To train on a CPU, SDPA with dropout would fall back to fp32
-and the full square of scores. There, bands of queries meet only the keys before them, with a hand-written backward.
+GPUs use the fused kernels of SDPA, and so do CPUs when scoring. To train on a CPU, SDPA with dropout would fall back
+to fp32 and the full square of scores. There, each band of queries is multiplied only with the keys up to its end,
+and the backward pass is written by hand.
 
-Axes: N tokens, R rows, H heads, L length, D the width of a head, Q the queries of a band, E the keys up to its end.
+Axes: N tokens, R rows, H heads, G heads of keys and values, L length, D the width of a head, Q the queries of a band,
+E the keys up to its end.
 """
 
 from typing import Any
@@ -17,12 +19,12 @@ from gptcli.model.fast.batch import FlatBatch
 from gptcli.model.fast.dropout import keep_mask, keep_scale
 
 _BAND = 128
-# Not cuDNN, which builds a plan for every new shape, and flat batches bring new ones in every update.
+# Not cuDNN, which builds a plan for every new shape, and flat batches bring new ones in every step.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.compiler.disable  # it is one kernel already, and has new shapes in every batch
-def flat_attention(batch: FlatBatch, rate: float, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def flat_attention(batch: FlatBatch, p: float, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Map queries, keys and values, each (N, H, D), to the mixed values, one group of rows at a time."""
     mixed = []
     for group, q, k, v in zip(batch.groups, *map(batch.to_rows, (queries, keys, values)), strict=True):
@@ -30,31 +32,31 @@ def flat_attention(batch: FlatBatch, rate: float, queries: Tensor, keys: Tensor,
             k = torch.cat([keys[: group.shared].expand(group.rows, -1, -1, -1), k], dim=1)
             v = torch.cat([values[: group.shared].expand(group.rows, -1, -1, -1), v], dim=1)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        mixed.append(attention_kernel(q, k, v, group.mask, rate).transpose(1, 2))
+        mixed.append(attention_kernel(q, k, v, group.mask, p).transpose(1, 2))
     return batch.from_rows(mixed)
 
 
-def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
-    """All are (R, H, L, D). `visible`, (R, 1, L, L), is at least causal, and None is just that.
+def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, p: float) -> Tensor:
+    """Compute attention on rows, (R, H, L, D), with dropout probability `p`.
 
-    Keys and values may have fewer heads, each of which serves several of the queries', and may begin earlier.
+    The mask `visible`, (R, 1, L, keys), is at least causal, and None means plain causal attention. Keys and values may
+    have fewer heads than the queries (grouped-query attention), and may begin with a shared prefix.
     """
     is_cpu = queries.device.type == "cpu"
-    is_banded = is_cpu and values.requires_grad and keys.shape[2] == queries.shape[2]
-    is_grouped = keys.shape[1] < queries.shape[1]
-    if is_grouped and (is_banded or not is_cpu):  # only the CPU's fused kernel takes both fewer heads and a mask
-        keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-    if is_banded:
+    if is_cpu and values.requires_grad:
         if values.dtype == torch.float16:  # scores can pass its largest number, so fused kernels hold them in fp32 too
             with torch.autocast("cpu", enabled=False):
-                return attention_kernel(queries.float(), keys.float(), values.float(), visible, rate).half()
-        return _BandedAttention.apply(queries, keys, values, visible, rate)
-    if queries.device.type == "mps" and rate and not (queries.requires_grad or values.requires_grad):
+                return attention_kernel(queries.float(), keys.float(), values.float(), visible, p).half()
+        return _BandedAttention.apply(queries, keys, values, visible, p)
+    is_grouped = keys.shape[1] < queries.shape[1]
+    if is_grouped and not is_cpu:  # only the CPU's fused kernel takes both fewer heads and a mask
+        keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    if queries.device.type == "mps" and p and not (queries.requires_grad or values.requires_grad):
         with torch.enable_grad():  # a frozen layer: MPS has dropout only in the kernel that it takes for a gradient
-            return attention_kernel(queries, keys, values.detach().requires_grad_(), visible, rate).detach()
+            return attention_kernel(queries, keys, values.detach().requires_grad_(), visible, p).detach()
     with sdpa_kernel(_BACKENDS):
         options = {"is_causal": visible is None, "enable_gqa": is_grouped and is_cpu}
-        return F.scaled_dot_product_attention(queries, keys, values, visible, rate, **options)
+        return F.scaled_dot_product_attention(queries, keys, values, visible, p, **options)
 
 
 def _bands(length: int) -> list[tuple[int, int]]:
@@ -63,8 +65,9 @@ def _bands(length: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def _stacked(x: Tensor) -> Tensor:
-    return x.contiguous().flatten(0, 1)  # (R, H, L, D) to (R·H, L, D)
+def _stacked(x: Tensor, count: int) -> Tensor:
+    """Turn (R, H, L, D) into `count` = R·G matrices. The query heads that share keys are stacked in one of them."""
+    return x.contiguous().view(count, -1, x.shape[-1])
 
 
 def _zeros_by_token(like: Tensor) -> Tensor:
@@ -74,8 +77,9 @@ def _zeros_by_token(like: Tensor) -> Tensor:
 
 class _BandedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, rate: float) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, p: float) -> Tensor:
         rows, heads, length, width = queries.shape
+        count, shared = rows * keys.shape[1], keys.shape[2] - length
         mixed = _zeros_by_token(queries)
         if visible is None:
             bias = queries.new_full((1, 1, length, length), -torch.inf).triu_(1)
@@ -83,35 +87,36 @@ class _BandedAttention(torch.autograd.Function):
             bias = visible.view(torch.uint8).to(queries.dtype).sub_(1).mul_(torch.finfo(queries.dtype).max)
         saved: list[Tensor | None] = []
         for start, end in _bands(length):
-            q = _stacked(queries[:, :, start:end]) * width**-0.5
-            scores = torch.bmm(q, _stacked(keys[:, :, :end]).mT)  # (R·H, Q, E)
-            scores.view(rows, heads, -1, end).add_(bias[:, :, start:end, :end])
+            k, v = (_stacked(x[:, :, : shared + end], count) for x in (keys, values))
+            scores = torch.bmm(_stacked(queries[:, :, start:end], count) * width**-0.5, k.mT)  # (R·G, H/G·Q, E)
+            scores.view(rows, heads, end - start, -1).add_(bias[:, :, start:end, : shared + end])
             weights = scores.softmax(-1)
-            keep = keep_mask(weights.shape, rate) if rate else None
+            keep = keep_mask(weights.shape, p) if p else None
             kept = weights if keep is None else scores.copy_(keep).mul_(weights)
-            mixed[:, :, start:end] = torch.bmm(kept, _stacked(values[:, :, :end])).view(rows, heads, -1, width)
+            mixed[:, :, start:end] = torch.bmm(kept, v).view(rows, heads, -1, width)
             saved += [weights, keep]
         ctx.save_for_backward(queries, keys, values, *saved)
-        ctx.scale = keep_scale(rate)
-        return mixed.mul_(ctx.scale) if rate else mixed
+        ctx.scale = keep_scale(p)
+        return mixed.mul_(ctx.scale) if p else mixed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         queries, keys, values, *saved = ctx.saved_tensors
         rows, heads, length, width = queries.shape
-        unstacked = (rows, heads, -1, width)
-        grad = grad * ctx.scale
+        count, shared = rows * keys.shape[1], keys.shape[2] - length
+        grad = grad if ctx.scale == 1 else grad * ctx.scale
         grad_queries, grad_keys, grad_values = map(_zeros_by_token, (queries, keys, values))
         for (start, end), weights, keep in zip(_bands(length), saved[::2], saved[1::2], strict=True):
-            grad_mixed = _stacked(grad[:, :, start:end])
-            grad_weights = torch.bmm(grad_mixed, _stacked(values[:, :, :end]).mT)
+            q, grad_mixed = (_stacked(x[:, :, start:end], count) for x in (queries, grad))
+            k, v = (_stacked(x[:, :, : shared + end], count) for x in (keys, values))
+            grad_weights = torch.bmm(grad_mixed, v.mT)
             kept = weights
             if keep is not None:
                 kept = keep.to(weights.dtype)
                 grad_weights.mul_(kept)
                 kept.mul_(weights)
-            grad_values[:, :, :end] += torch.bmm(kept.mT, grad_mixed).view(unstacked)
+            grad_values[:, :, : shared + end] += torch.bmm(kept.mT, grad_mixed).unflatten(0, (rows, -1))
             grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_queries[:, :, start:end] = torch.bmm(grad_scores, _stacked(keys[:, :, :end])).view(unstacked)
-            grad_keys[:, :, :end] += torch.bmm(grad_scores.mT, _stacked(queries[:, :, start:end])).view(unstacked)
+            grad_queries[:, :, start:end] = torch.bmm(grad_scores, k).view(rows, heads, -1, width)
+            grad_keys[:, :, : shared + end] += torch.bmm(grad_scores.mT, q).unflatten(0, (rows, -1))
         return grad_queries.mul_(width**-0.5), grad_keys.mul_(width**-0.5), grad_values, None, None

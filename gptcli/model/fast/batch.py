@@ -1,4 +1,6 @@
-"""The flat batch: real tokens, their positions, and who may attend to whom.
+"""Flat batches: the tokens of several sequences laid end to end without padding, and which may attend to which.
+
+Linear layers run on the flat tokens. Only attention and the LSTM need rows, which `to_rows` makes for them.
 
 Axes: N real tokens, R rows of a group, L its padded length, T predicted tokens, B examples, K sequences of an example.
 """
@@ -6,7 +8,7 @@ Axes: N real tokens, R rows of a group, L its padded length, T predicted tokens,
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,10 +29,10 @@ class _Tensors:
 
 @dataclass(frozen=True)
 class RowGroup(_Tensors):
-    """Rows of like length, which attention handles in one call.
+    """Rows of similar length, which attention handles in one call.
 
     A row is a sequence, or a tree of sequences with shared prefixes, laid out depth first. A token is then visible
-    from its own place up to the end of its subtree, so one number for each token describes the whole mask.
+    from its own index up to the end of its subtree, so one number for each token describes the whole mask.
     """
 
     rows: int
@@ -43,8 +45,8 @@ class RowGroup(_Tensors):
         """Return True where a query may see a key, (R, 1, L, P + L), or None for plain causal attention."""
         if self.visible_until is None:
             return None
-        place = torch.arange(self.length, device=self.visible_until.device)
-        own = (place[:, None] >= place) & (place[:, None] < self.visible_until[:, None, None, :])
+        index = torch.arange(self.length, device=self.visible_until.device)
+        own = (index[:, None] >= index) & (index[:, None] < self.visible_until[:, None, None, :])
         return torch.nn.functional.pad(own, (self.shared, 0), value=True)
 
 
@@ -53,56 +55,28 @@ class FlatBatch(_Tensors):
     tokens: Tensor  # (N,)
     positions: Tensor  # (N,)
     groups: list[RowGroup]
-    slots: Tensor | None = None  # (N,) each token's place in the rows laid end to end; None if they need no padding
-    padding: Tensor | None = None  # the places that hold no token of their own
+    slots: Tensor | None = None  # (N,) each token's index in the rows laid end to end; None if they need no padding
 
     def to_rows(self, flat: Tensor) -> list[Tensor]:
         """Turn (N, …) into one (R, L, …) for each group, with zeros after the end of each row."""
+        sizes = [group.rows * group.length for group in self.groups]
         if self.slots is not None:
-            flat = _Move.apply(flat, self.pad, self.unpad)
-        pieces = flat.split([group.rows * group.length for group in self.groups]) if len(self.groups) > 1 else [flat]
+            flat = flat.new_zeros(sum(sizes), *flat.shape[1:]).index_copy_(0, self.slots, flat)
+        pieces = flat.split(sizes) if len(sizes) > 1 else [flat]
         return [piece.unflatten(0, (group.rows, -1)) for piece, group in zip(pieces, self.groups, strict=True)]
 
     def from_rows(self, pieces: list[Tensor]) -> Tensor:
         flat = torch.cat([piece.flatten(0, 1) for piece in pieces]) if len(pieces) > 1 else pieces[0].flatten(0, 1)
-        return flat if self.slots is None else _Move.apply(flat, self.unpad, self.pad)
+        return flat if self.slots is None else flat.index_select(0, self.slots)
 
     @torch.compiler.disable
     def map_rows(self, function: Callable[[Tensor], Tensor], flat: Tensor) -> Tensor:
         return self.from_rows([function(rows) for rows in self.to_rows(flat)])
 
-    def pad(self, flat: Tensor) -> Tensor:
-        assert self.padding is not None
-        return flat.index_select(0, self._token_in_slot).index_fill_(0, self.padding, 0)
-
-    def unpad(self, padded: Tensor) -> Tensor:
-        assert self.slots is not None
-        return padded.index_select(0, self.slots)
-
-    @cached_property
-    def _token_in_slot(self) -> Tensor:
-        assert self.slots is not None and self.padding is not None
-        tokens = self.slots.new_zeros(len(self.slots) + len(self.padding))
-        tokens[self.slots] = torch.arange(len(self.slots), device=tokens.device)
-        return tokens
-
-
-class _Move(torch.autograd.Function):
-    """Padding and unpadding are each other's gradient, so neither needs a slow scatter."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.back = back
-        return there(rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(grad), None, None
-
 
 @dataclass(frozen=True)
 class Targets(_Tensors):
-    """Next-token predictions. The weights are shares of the whole update, so micro-batches simply add up."""
+    """Next-token predictions. The weights are fractions of the whole step, so micro-batches add up."""
 
     tokens: Tensor  # (T,)
     weights: Tensor | None  # (T,); None when scoring
@@ -121,12 +95,12 @@ class TextBatch(_Tensors):
 @dataclass(frozen=True)
 class TaskBatch(_Tensors):
     flat: FlatBatch
-    places: Tensor  # (B, K, L) where in `flat` each sequence's tokens are, and then -1
-    last_tokens: Tensor  # the places where a sequence ends, each once
+    indices: Tensor  # (B, K, L) where in `flat` each sequence's tokens are, and then -1
+    last_tokens: Tensor  # the indices where a sequence ends, each once
     labels: Tensor | None = None  # (B,)
-    share_of_examples: float = 1.0  # in the whole update
-    share_of_sequences: float = 1.0
+    example_fraction: float = 1.0  # this micro-batch's fraction of the whole step
+    sequence_fraction: float = 1.0
     targets: Targets | None = None  # None when the auxiliary loss is off
     lm_coef: float = 0.0
     frozen_layers: int = 0
-    frozen_states: Tensor | None = None  # (N, width) what those layers give, if that is known already
+    frozen_states: Tensor | None = None  # (N, width) the cached output of those layers

@@ -1,7 +1,7 @@
-"""Dropout cut from bulk random bits. On a CPU, `F.dropout` costs more than the matrix products around it.
+"""Fast dropout for CPUs, where `F.dropout` costs more than the matrix products around it.
 
-One byte decides each element, so the rate is the nearest multiple of 1/256, within 0.002 of the one asked for.
-The scale matches the rate in effect, which keeps the mean unchanged.
+One random byte decides each element, so the probability is rounded to a multiple of 1/256, within 0.002 of the one
+asked for. The scale matches the rounded probability, which keeps the mean unchanged.
 """
 
 import math
@@ -12,28 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _threshold(rate: float) -> int:
-    return min(round(rate * 256), 255)
+def _threshold(p: float) -> int:
+    return min(round(p * 256), 255)
 
 
-def keep_scale(rate: float) -> float:
-    return 256 / (256 - _threshold(rate))
+def keep_scale(p: float) -> float:
+    return 256 / (256 - _threshold(p))
 
 
-def keep_mask(shape: torch.Size, rate: float) -> Tensor:
+def keep_mask(shape: torch.Size, p: float) -> Tensor:
     """Return 1 for each element to keep and 0 for the rest, as bytes, drawn from torch's own generator."""
     count = math.prod(shape)
     words = torch.empty(-(-count // 8), dtype=torch.int64).random_(-(2**63), None)
-    keep = words.numpy().view("uint8")[:count] >= _threshold(rate)  # NumPy compares bytes several times faster
+    keep = words.numpy().view("uint8")[:count] >= _threshold(p)  # NumPy compares bytes several times faster
     return torch.from_numpy(keep.view("uint8")).view(shape)
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        keep = keep_mask(x.shape, rate)
+    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
+        keep = keep_mask(x.shape, p)
         ctx.save_for_backward(keep)
-        ctx.scale = keep_scale(rate)
+        ctx.scale = keep_scale(p)
         return keep.to(x.dtype).mul_(x).mul_(ctx.scale)
 
     @staticmethod
@@ -42,29 +42,21 @@ class _Dropout(torch.autograd.Function):
         return keep.to(grad.dtype).mul_(grad).mul_(ctx.scale), None
 
 
-@torch.library.custom_op("gptcli::keep_mask_like", mutates_args=())
-def _keep_mask_like(x: Tensor, rate: float) -> Tensor:
-    """torch.compile calls this as it is. The random numbers that it would write itself are far slower."""
-    return keep_mask(x.shape, rate)
+_cpu_dropout = torch.compiler.disable(_Dropout.apply)  # compiled random numbers are far slower
 
 
-_keep_mask_like.register_fake(lambda x, rate: x.new_empty(x.shape, dtype=torch.uint8))
-
-
-def dropout(x: Tensor, rate: float) -> Tensor:
-    if rate == 0:
+def dropout(x: Tensor, p: float) -> Tensor:
+    if p == 0:
         return x
     if x.device.type != "cpu":
-        return F.dropout(x, rate)
-    if torch.compiler.is_compiling():
-        return x * _keep_mask_like(x.detach(), rate) * keep_scale(rate)
-    return _Dropout.apply(x, rate)
+        return F.dropout(x, p)
+    return _cpu_dropout(x, p)
 
 
 class Dropout(torch.nn.Dropout):
     @property
-    def rate(self) -> float:
+    def active_p(self) -> float:
         return self.p if self.training else 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return dropout(x, self.rate)
+        return dropout(x, self.active_p)

@@ -1,4 +1,4 @@
-"""The kernel that stands in for L1. It takes a slice of tokens at a time, so the whole logits never exist.
+"""The language-model loss kernel, which replaces L1. It works on slices of tokens, so the whole logits never exist.
 
 Axes: T predicted tokens, C width, V vocabulary.
 """
@@ -47,9 +47,10 @@ def _logits(hidden: Tensor, table: Tensor, vocab_size: int) -> Tensor:
     return logits
 
 
-class _WeightedCrossEntropy(torch.autograd.Function):
-    """Makes the gradient in the forward pass, while a slice's probabilities are at hand, and keeps no logits.
+class WeightedCrossEntropy(torch.autograd.Function):
+    """Cross-entropy that computes its gradient in the forward pass, slice by slice, and so stores no logits.
 
+    It returns Σ weight · -log P(target), from hidden states (T, C) and the output embeddings (V, C).
     The gradient of -log P(target) by the logits is the probabilities, less 1 at the target: `errors` below.
     """
 
@@ -94,11 +95,12 @@ def _add(total: Tensor, part: Tensor) -> Tensor:
 
 
 def l1_kernel(backbone: GptcliModel, hidden: Tensor, targets: Targets) -> Tensor:
-    """Return a micro-batch's share of L1, from the hidden states of all its tokens."""
+    """Return a micro-batch's part of the step's L1, from the hidden states of all its tokens."""
     assert targets.weights is not None
     if not backbone.has_plain_logits:
         return -(target_log_probs(backbone, hidden, targets) * targets.weights).sum()
-    return lm_loss(targets.select(hidden), backbone.output_layer().weight, targets.tokens, targets.weights)
+    embeddings = backbone.output_layer().weight
+    return WeightedCrossEntropy.apply(targets.select(hidden), embeddings, targets.tokens, targets.weights)
 
 
 def target_log_probs(backbone: GptcliModel, hidden: Tensor, targets: Targets) -> Tensor:
@@ -112,11 +114,6 @@ def target_log_probs(backbone: GptcliModel, hidden: Tensor, targets: Targets) ->
     # Logits with a bias or a cap are made a slice at a time too, and again for the backward pass.
     slices = zip(hidden.split(_PLAIN_SLICE), targets.tokens.split(_PLAIN_SLICE), strict=True)
     return torch.cat([checkpoint(of_slice, *rows, use_reentrant=False) for rows in slices])
-
-
-def lm_loss(hidden: Tensor, embeddings: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Return Σ weight · -log P(target), from hidden states (T, C) and the tied embeddings (V, C)."""
-    return _WeightedCrossEntropy.apply(hidden, embeddings, targets, weights)
 
 
 @torch.no_grad()
@@ -134,7 +131,7 @@ def log_probs(hidden: Tensor, embeddings: Tensor, targets: Tensor) -> Tensor:
 
 @contextmanager
 def weights_unchanged(device: torch.device) -> Iterator[None]:
-    """Promise that no weight changes inside the block, so that casts can be kept until it ends."""
+    """Cache the low-precision copies of weights inside the block, in which no weight may change."""
     token = _tables.set({})
     try:
         with torch.autocast(device.type, enabled=False):  # autocast keeps its casts until the outermost block ends
@@ -144,7 +141,7 @@ def weights_unchanged(device: torch.device) -> Iterator[None]:
 
 
 def output_table(embeddings: Tensor) -> Tensor:
-    """Return the output embeddings in the precision in force, good for a softmax but not for raw logits.
+    """Return the output embeddings in the autocast precision, for use in a softmax but not for raw logits.
 
     In low precision the mean row is taken out, which changes no probability and no gradient. GPT-2's logits lie
     around -100, where bf16 counts in steps of 0.5; centred, they lie around 0. On a GPU, rows of zeros follow.
@@ -154,9 +151,7 @@ def output_table(embeddings: Tensor) -> Tensor:
     if not is_cast and not spare_rows:
         return embeddings.detach()
     dtype = torch.get_autocast_dtype(device) if is_cast else embeddings.dtype
-    tables = _tables.get()
-    if tables is None:
-        tables = {}
+    tables = {} if (cached := _tables.get()) is None else cached
     key = (id(embeddings), dtype)
     if key not in tables:
         embeddings = embeddings.detach()

@@ -1,5 +1,6 @@
-"""Token sequences to a flat batch."""
+"""Pack token sequences into a flat batch, storing common prefixes once."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,8 @@ import torch
 
 from gptcli.model.fast.batch import FlatBatch, RowGroup
 
-# A row joins a group while it fills this share of it. Higher wastes less attention, lower makes fewer calls.
-_LEAST_FILL = 0.7
+# A row joins a group if it fills this fraction of its length. Higher wastes less work, lower makes fewer calls.
+_MIN_FILL = 0.7
 # CPU matrix kernels are compiled for each shape, so padded lengths are kept to a few.
 _LENGTH_STEP = 16
 
@@ -30,8 +31,8 @@ class TokenTree:
 def merge(sequences: Sequence[np.ndarray]) -> TokenTree:
     """Lay sequences out as a tree, depth first: [1 2 3] and [1 2 4 5] become [1 2 3 4 5], with 3 hidden from 4 5."""
     if len(sequences) == 1:
-        places = np.arange(len(sequences[0]))
-        return TokenTree(sequences[0], places, None, [places])
+        indices = np.arange(len(sequences[0]))
+        return TokenTree(sequences[0], indices, None, [indices])
     capacity = sum(map(len, sequences))
     tokens, positions, visible_until = np.zeros((3, capacity), dtype=np.int64)
     paths = [np.arange(0)] * len(sequences)
@@ -48,59 +49,65 @@ def merge(sequences: Sequence[np.ndarray]) -> TokenTree:
     return TokenTree(tokens[:size], positions[:size], visible_until[:size], paths)
 
 
-def pack(rows: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np.ndarray]]:
-    """Return the batch, and the places in it of every sequence's tokens, in the order given.
+def pack(trees: Sequence[TokenTree], shared: int = 0) -> tuple[FlatBatch, list[np.ndarray]]:
+    """Return the batch, and the indices in it of every sequence's tokens, in the order given.
 
-    All rows begin with the same `shared` tokens, such as a prompt's. The batch holds those once, before the rest.
+    All trees begin with the same `shared` tokens, such as a prompt's. The batch holds those once, before the rest.
     """
-    groups: list[list[int]] = []
-    sizes = [len(row) - shared for row in rows]
-    for number in sorted(range(len(rows)), key=lambda number: -sizes[number]):
-        if groups and sizes[number] >= _LEAST_FILL * _round_up(sizes[groups[-1][0]]) - _LENGTH_STEP:
-            groups[-1].append(number)
-        else:
-            groups.append([number])
-    needs_padding = len(set(sizes)) > 1
-
+    sizes = [len(tree) - shared for tree in trees]
+    is_padded = len(set(sizes)) > 1
     row_groups = [RowGroup(1, shared)] if shared else []
-    tokens, positions, slots = [rows[0].tokens[:shared]], [rows[0].positions[:shared]], [np.arange(shared)]
+    tokens, positions, slots = [trees[0].tokens[:shared]], [trees[0].positions[:shared]], [np.arange(shared)]
     flat_size = padded_size = shared
-    places = {}
-    for group in groups:
-        length = _round_up(sizes[group[0]]) if needs_padding else sizes[group[0]]
-        row_groups.append(_row_group([rows[number] for number in group], length, shared))
-        for number in group:
-            own = np.arange(sizes[number])
-            places[number] = np.concatenate([np.arange(shared), flat_size + own])
-            tokens.append(rows[number].tokens[shared:])
-            positions.append(rows[number].positions[shared:])
-            slots.append(padded_size + own)
-            flat_size += len(own)
+    indices = {}
+    for length, rows in _lay_out(sizes, _LENGTH_STEP if is_padded else 1, can_share_rows=shared > 0):
+        row_groups.append(_row_group([[trees[number] for number in row] for row in rows], length, shared))
+        for row in rows:
+            row_start = flat_size
+            for number in row:
+                indices[number] = np.concatenate([np.arange(shared), flat_size + np.arange(sizes[number])])
+                tokens.append(trees[number].tokens[shared:])
+                positions.append(trees[number].positions[shared:])
+                flat_size += sizes[number]
+            slots.append(padded_size + np.arange(flat_size - row_start))
             padded_size += length
 
-    batch = FlatBatch(
-        tokens=as_indices(tokens),
-        positions=as_indices(positions),
-        groups=row_groups,
-        slots=as_indices(slots) if needs_padding else None,
-        padding=as_indices([np.delete(np.arange(padded_size), np.concatenate(slots))]) if needs_padding else None,
-    )
-    return batch, [places[number][path] for number, row in enumerate(rows) for path in row.paths]
+    batch = FlatBatch(as_indices(tokens), as_indices(positions), row_groups, as_indices(slots) if is_padded else None)
+    return batch, [indices[number][path] for number, tree in enumerate(trees) for path in tree.paths]
+
+
+def _lay_out(sizes: list[int], step: int, can_share_rows: bool) -> list[tuple[int, list[list[int]]]]:
+    """Return each group's length and rows, as numbers of trees. Short trees may fill up the rows of long ones.
+
+    That needs a mask, so it is done only after a shared prefix, which needs one anyway.
+    """
+    waiting = deque(sorted(range(len(sizes)), key=lambda number: -sizes[number]))
+    groups: list[tuple[int, list[list[int]]]] = []
+    while waiting:
+        row = [waiting.popleft()]
+        size = sizes[row[0]]
+        if not groups or size < _MIN_FILL * groups[-1][0] - _LENGTH_STEP:
+            groups.append((-(-size // step) * step, []))
+        length, rows = groups[-1]
+        while can_share_rows and waiting and size + sizes[waiting[-1]] <= length:
+            size += sizes[waiting[-1]]
+            row.append(waiting.pop())
+        rows.append(row)
+    return groups
 
 
 def as_indices(arrays: Sequence[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(arrays).astype(np.int64, copy=False))
 
 
-def _round_up(length: int) -> int:
-    return -(-length // _LENGTH_STEP) * _LENGTH_STEP
-
-
-def _row_group(rows: list[TokenTree], length: int, shared: int) -> RowGroup:
-    if not shared and all(row.visible_until is None for row in rows):
+def _row_group(rows: list[list[TokenTree]], length: int, shared: int) -> RowGroup:
+    if not shared and all(tree.visible_until is None for row in rows for tree in row):
         return RowGroup(len(rows), length)
     visible_until = np.full((len(rows), length), length)  # padding sees itself, so no query is left without a key
     for limits, row in zip(visible_until, rows, strict=True):
-        if row.visible_until is not None:
-            limits[: len(row) - shared] = row.visible_until[shared:] - shared
+        start = 0
+        for tree in row:
+            ends = len(tree) if tree.visible_until is None else tree.visible_until[shared:]
+            limits[start : start + len(tree) - shared] = start + ends - shared
+            start += len(tree) - shared
     return RowGroup(len(rows), length, torch.from_numpy(visible_until), shared)

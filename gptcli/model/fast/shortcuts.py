@@ -1,10 +1,11 @@
-"""Ways to run a backbone's own modules with less work. Each lasts for a `with` block, and changes no result."""
+"""Context managers that run a backbone's own modules with less work, and with the same result."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -13,29 +14,23 @@ from torch.utils.checkpoint import checkpoint
 from gptcli.model.backbone import GptcliModel
 
 # The parts of a block whose output for one token matters to no other token of that block.
-_OF_ONE_TOKEN = ("mlp", "attn.c_proj", "self_attn.q_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense")
+_PER_TOKEN = ("mlp", "attn.c_proj", "self_attn.q_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense")
 
 
 @contextmanager
 def _with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    earlier = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        module.forward = forward
-    try:
+    with ExitStack() as stack:
+        for module, forward in forwards.items():
+            stack.enter_context(patch.object(module, "forward", forward))
         yield
-    finally:
-        for module, before in earlier.items():
-            del module.forward
-            if before:
-                module.forward = before
 
 
 def last_block_only_at(backbone: GptcliModel, tokens: Tensor) -> AbstractContextManager[None]:
-    """Where only these tokens' last hidden states are read, the others need only their keys and values there."""
+    """Run the last block for these tokens alone. The other tokens supply only their keys and values."""
     block = backbone.blocks[-1]
     if block.training and ("forward" in vars(block) or getattr(block, "gradient_checkpointing", False)):
         return nullcontext()  # a compiled or recomputed block has to be the same each time
-    parts = [part for name, part in block.named_modules() if name in _OF_ONE_TOKEN]
+    parts = [part for name, part in block.named_modules() if name in _PER_TOKEN]
     return _with_forwards({part: partial(_only_at, tokens, part.forward) for part in parts})
 
 
@@ -44,8 +39,8 @@ def _only_at(tokens: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> 
     return outputs.new_zeros(*x.shape[:-1], outputs.shape[-1]).index_copy(-2, tokens, outputs)
 
 
-def first_blocks_giving(backbone: GptcliModel, count: int, states: Tensor) -> AbstractContextManager[None]:
-    """Frozen blocks give what they gave for the same text before, so they need not run."""
+def cached_first_blocks(backbone: GptcliModel, count: int, states: Tensor) -> AbstractContextManager[None]:
+    """Skip the first `count` blocks, which are frozen, and use their cached output `states`."""
     return _with_forwards({block: lambda x, *_, **__: states.view_as(x) for block in backbone.blocks[:count]})
 
 
@@ -54,7 +49,7 @@ def compiled_blocks(backbone: GptcliModel) -> AbstractContextManager[None]:
 
 
 def _compiled_for_training(block: nn.Module) -> Callable[..., Any]:
-    """Scoring is too brief to repay compiling."""
+    """Return a `forward` that is compiled in training only. Scoring is too brief to repay compiling."""
     plain = block.forward
     compiled = partial(torch.compile(inspect.unwrap(type(block).forward)), block)
     if getattr(block, "gradient_checkpointing", False):  # it goes around the compiled code, which cannot contain it
@@ -64,7 +59,7 @@ def _compiled_for_training(block: nn.Module) -> Callable[..., Any]:
 
 @contextmanager
 def sparse_embedding_gradient(backbone: GptcliModel) -> Iterator[None]:
-    """On a CPU, add a few rows to the gradient that a tied output layer has made, and not a second whole table."""
+    """Make the gradient of tied embeddings sparse on a CPU, where a second dense table costs more."""
     embeddings: Any = backbone.get_input_embeddings()
     embeddings.sparse = backbone.output_layer().weight is embeddings.weight and embeddings.weight.device.type == "cpu"
     try:

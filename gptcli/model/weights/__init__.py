@@ -1,1 +1,1 @@
-"""Stock checkpoints in and out, and transferring some of the layers."""
+"""Loading and converting weights: Transformers checkpoints, LoRA, and transfer of some of the layers."""

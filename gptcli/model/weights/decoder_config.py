@@ -1,4 +1,4 @@
-"""A stock decoder's config, in and out. It may be anyone's, so only keys that describe the model are kept."""
+"""Read and build the config of a Transformers decoder. It is untrusted, so only architecture keys are kept."""
 
 from dataclasses import fields
 from typing import Any
@@ -8,16 +8,16 @@ from transformers.models.auto import modeling_auto as auto
 
 from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
-from gptcli.settings import MOST_LAYERS, MOST_TOKENS
+from gptcli.settings import MAX_LAYERS, MAX_TOKENS
 
-# Their attention is all in the function that can be swapped, and each is tested against its plain `forward`.
+# These families let gptcli replace their attention function. Each is tested against its plain `forward`.
 FLAT_FAMILIES = ("gemma", "gpt_neox", "llama", "nanochat", "olmo2", "phi", "qwen2", "qwen3")
 _CARRIED = ("pretraining_tokens", "finetune_lr")
 _NOT_OF_THE_MODEL = {field.name for field in fields(PreTrainedConfig)} | {"use_cache", "num_labels", *_CARRIED}
 
 
 def is_decoder(model_type: object) -> bool:
-    """Encoders and encoder-decoders have causal classes too, but not the weights for them."""
+    """Tell whether the type is decoder-only. Encoders have causal classes too, but not the weights for them."""
     others = {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}
     is_causal = isinstance(model_type, str) and model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return is_causal and model_type not in others
@@ -36,7 +36,7 @@ def config_from_decoder(values: dict[str, Any], name: str) -> GptcliConfig:
         stock=_plain(values),
         norm="pre",
         vocab_size=stock.vocab_size,
-        n_positions=min(context, MOST_TOKENS),
+        n_positions=min(context, MAX_TOKENS),
         n_embd=stock.hidden_size,
         n_layer=stock.num_hidden_layers,
         n_head=getattr(stock, "num_attention_heads", 1),
@@ -46,7 +46,7 @@ def config_from_decoder(values: dict[str, Any], name: str) -> GptcliConfig:
 
 
 def nanochat_config(layers: int, width: int, heads: int, context: int) -> dict[str, Any]:
-    """Rotary positions, normed queries and keys, squared ReLU, no biases, and an output table of its own."""
+    """Return a nanochat config: rotary positions, QK norm, squared ReLU, no biases and an untied output layer."""
     if width % (2 * heads):
         raise UsageError(f"Rotary positions need a width ({width}) that is a multiple of twice the heads ({heads}).")
     shape = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
@@ -61,8 +61,21 @@ def stock_config_of(config: GptcliConfig, **changes: Any) -> Any:
     return stock
 
 
+def rope_for_version_4(publishers: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the rotary settings under their old names too. Transformers 4 silently ignores `rope_parameters`."""
+    old = {key: value for key, value in publishers.items() if key.startswith(("rope_", "rotary_"))}
+    rope = saved.get("rope_parameters") or {}
+    names = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+    if saved["model_type"] == "gpt_neox":
+        names |= {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+    old |= {name: rope[key] for name, key in names.items() if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        old["rope_scaling"] = {key: value for key, value in rope.items() if key not in names}
+    return old
+
+
 def may_run_flat(stock: Any) -> bool:
-    """A short input cannot show a sliding window."""
+    """Tell whether the model may run on unpadded batches, whose attention does not implement a sliding window."""
     has_window = getattr(stock, "sliding_window", None) and getattr(stock, "use_sliding_window", True)
     return stock.model_type in FLAT_FAMILIES and not has_window
 
@@ -75,7 +88,7 @@ def logit_scale(stock: Any) -> float:
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """Keep the family's own fields, and numbers, as older configs name some differently. Neither can name code."""
+    """Keep the family's declared fields, and any number, since older configs use other names. None can name code."""
     if not is_decoder(values.get("model_type")):
         raise ValueError(f"{values.get('model_type')} is not a kind of causal decoder.")
     own = {field.name for field in fields(CONFIG_MAPPING[values["model_type"]])} | {"model_type", "rope_scaling"}
@@ -95,8 +108,8 @@ def _build(values: dict[str, Any]) -> Any:
             if getattr(part, "model_type", True):  # MPT's part is no model, only the settings of its attention
                 raise ValueError("it is made of several models, and gptcli takes a single decoder.")
             plain[key] = {name: value for name, value in plain[key].items() if name in part.__annotations__}
-    if any(isinstance(size, int) and size > MOST_LAYERS for key, size in plain.items() if key.endswith("layers")):
-        raise ValueError(f"it has more than {MOST_LAYERS:,} layers.")
+    if any(isinstance(size, int) and size > MAX_LAYERS for key, size in plain.items() if key.endswith("layers")):
+        raise ValueError(f"it has more than {MAX_LAYERS:,} layers.")
     try:
         return kind(**plain)
     except Exception as error:  # the configs' own checks raise errors of several classes

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gptcli.model.config import GptcliConfig
+from gptcli.model.fast.lora import LoraKernel
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.weights.transfer import depth_of, embeddings_key, grow_output_layer, with_new_rows, without_weights
 
@@ -24,6 +25,10 @@ def add_lora(model: TaskModel, rank: int, task_ids: Sequence[int], frozen_layers
     backbone.requires_grad_(False)
     if layers:
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=layers), backbone)
+    for name in layers if model.config.kernels else []:
+        lora: Any = backbone.get_submodule(name)
+        if type(lora.base_layer).forward is nn.Linear.forward:  # a subclass may compute something else
+            lora.forward = LoraKernel(lora.base_layer, lora.lora_A.default, lora.lora_B.default, _SCALE)
     if not task_ids:
         return
 

@@ -1,11 +1,11 @@
-"""Weights to and from the stock classes: `openai-gpt` and `gpt2` by their names, any other through Transformers."""
+"""Convert weights and configs to and from Transformers: `openai-gpt` and `gpt2` by renaming, other decoders whole."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -14,19 +14,19 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
 from gptcli.model.stock_decoder import StockDecoder
-from gptcli.model.weights.decoder_config import stock_config_of
-from gptcli.system.files import write_json
+from gptcli.model.weights.decoder_config import rope_for_version_4, stock_config_of
+from gptcli.system.files import read_json, write_json
 from gptcli.system.hub import OUTPUT_LAYER_FILE
 
 NORM_OF_TYPE: dict[str, Any] = {"openai-gpt": "post", "gpt2": "pre"}
 _OPENAI_NAMES = {"wte": "tokens_embed", "wpe": "positions_embed"}
-# Stock projections are stored (in, out). Some are square, so a missed transpose would raise no error.
+# Transformers' projections are stored (in, out). Some are square, so a missed transpose would raise no error.
 _TRANSPOSED = re.compile(r"\.(c_attn|c_proj|c_fc)\.weight$")
 _CONSTANT_BUFFERS = re.compile(r"\.attn\.(bias|masked_bias)$|position_ids$")
 _SHAPE_FIELDS = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "layer_norm_epsilon")
 _CARRIED_FIELDS = ("pretraining_tokens", "finetune_lr", "tie_embeddings")
 _ACTIVATION_KEYS = {"post": "afn", "pre": "activation_function"}
-# Ours by their stock names. Our GELU is the tanh form, which GPT-2 does not call "gelu".
+# From Transformers' names to ours. Our GELU is the tanh form, which GPT-2 does not call "gelu".
 _ACTIVATIONS = {
     "post": {"gelu": "gelu", "relu": "relu", "silu": "silu"},
     "pre": {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "silu", "relu2": "squared-relu"},
@@ -53,7 +53,7 @@ def config_from_stock(stock: dict[str, Any], name: str) -> GptcliConfig:
 
 
 def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool) -> dict[str, Tensor]:
-    """Rename every tensor. One that has no place in our model keeps a name that loading then refuses."""
+    """Rename GPT or GPT-2 tensors for gptcli's model. An unexpected one is kept, so that loading refuses it."""
     weights = {}
     for key, tensor in stock.items():
         if _CONSTANT_BUFFERS.search(key) or (key == "lm_head.weight" and is_tied):
@@ -70,8 +70,8 @@ def weights_from_stock(stock: dict[str, Tensor], name: str, is_tied: bool) -> di
     return weights
 
 
-def setting_without_stock_form(config: GptcliConfig) -> str | None:
-    """Return a setting of the model that the stock classes cannot express, if it has one."""
+def unsupported_setting(config: GptcliConfig) -> str | None:
+    """Return a setting of the model that no Transformers class can express, if it has one."""
     if config.backbone == "stock":
         return None
     if config.backbone == "lstm":
@@ -85,8 +85,8 @@ def setting_without_stock_form(config: GptcliConfig) -> str | None:
     return None
 
 
-def head_without_stock_form(config: GptcliConfig) -> str | None:
-    """Likewise for its task head."""
+def unsupported_head(config: GptcliConfig) -> str | None:
+    """Describe the task head if no Transformers class can express it."""
     if config.pooling != "last":
         return f"pooling={config.pooling}"
     if config.problem_type == "regression":
@@ -97,21 +97,33 @@ def head_without_stock_form(config: GptcliConfig) -> str | None:
     return None
 
 
-def write_model(model: Any, with_head: bool, folder: Path) -> str:
-    """Write the weights and config.json, and return the name of the stock class."""
-    if isinstance(model.transformer, StockDecoder):
-        return _write_decoder(model.transformer, model.config, model.score.weight if with_head else None, folder)
-    weights = weights_to_stock(model.state_dict(), model.config)
-    if with_head and "lm_head.weight" in weights:  # a classifier has no place for it, and fine-tuning again needs it
-        save_file({"lm_head.weight": weights.pop("lm_head.weight")}, folder / OUTPUT_LAYER_FILE)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    config = config_to_stock(model.config)
-    write_json(folder / "config.json", config)
-    return config["architectures"][0]
+def write_model(model: Any, folder: Path) -> str:
+    """Write the weights and config.json, and return the name of the Transformers class."""
+    backbone, config, is_classifier = model.transformer, model.config, model.config.task_format is not None
+    weights = model.state_dict()
+    if isinstance(backbone, StockDecoder):
+        kind = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+        exported = backbone.as_stock(kind, **_carried_out(config))
+        if is_classifier:
+            exported.load_state_dict({"score.weight": weights["score.weight"]}, strict=False, assign=True)
+        if any(parameter.is_meta for parameter in exported.parameters()):
+            raise UsageError(f"{type(exported).__name__} has another kind of head. Use --onnx or --language-model.")
+        exported.save_pretrained(folder, max_shard_size="1TB")
+        saved = read_json(folder / "config.json")
+        write_json(folder / "config.json", rope_for_version_4(config.stock, saved) | saved)
+        output_layer = backbone.lm_head.state_dict() if backbone.lm_head else {}
+    else:
+        weights = weights_to_stock(weights, config)
+        output_layer = {key: weights.pop(key) for key in ["lm_head.weight"] if is_classifier and key in weights}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        write_json(folder / "config.json", config_to_stock(config))
+    if is_classifier and output_layer:  # a classifier has no place for it, and fine-tuning the export again needs it
+        save_file(output_layer, folder / OUTPUT_LAYER_FILE)
+    return read_json(folder / "config.json")["architectures"][0]
 
 
 def _carried_out(config: GptcliConfig) -> dict[str, Any]:
-    """Return the fields that every stock config takes from ours as they are."""
+    """Return the fields that every exported config copies from gptcli's."""
     keys = ["bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tokens", "finetune_lr"]
     if config.task_format is not None:
         keys += ["id2label", "label2id", "problem_type"]
@@ -132,7 +144,7 @@ def config_to_stock(config: GptcliConfig) -> dict[str, Any]:
 
 
 def weights_to_stock(weights: dict[str, Tensor], config: GptcliConfig) -> dict[str, Tensor]:
-    if config.positions == "none":  # the stock classes always add a position's row, so each is zero
+    if config.positions == "none":  # Transformers always adds position embeddings, so they are zero
         weights = weights | {"transformer.wpe.weight": torch.zeros(config.n_positions, config.n_embd)}
     stock = {}
     for key, tensor in weights.items():
@@ -145,7 +157,8 @@ def weights_to_stock(weights: dict[str, Tensor], config: GptcliConfig) -> dict[s
 
 
 def read_decoder(folder: Path, config: GptcliConfig, name: str) -> dict[str, Tensor]:
-    options = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
+    """Load a decoder's weights through Transformers, and return them under gptcli's names."""
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(folder, config=stock_config_of(config), **options)
     except Exception as error:
@@ -157,14 +170,17 @@ def read_decoder(folder: Path, config: GptcliConfig, name: str) -> dict[str, Ten
     if missing and all(key.startswith(f"{head_name}.") for key in missing):
         _load_output_layer(head, folder / OUTPUT_LAYER_FILE, name)
         missing = []
-    faults = [f"{key} is missing" for key in missing]
-    faults += [f"{key} has no place" for key in sorted(report["unexpected_keys"]) if key != "score.weight"]
-    if faults:
-        raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(faults[:3])}.")
+    errors = [f"{key} is missing" for key in missing]
+    errors += [f"{key} has no place" for key in sorted(report["unexpected_keys"]) if key != "score.weight"]
+    if errors:
+        raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(errors[:3])}.")
 
     weights = model.base_model.state_dict(prefix="transformer.decoder.")
     if head.weight is not model.get_input_embeddings().weight or head.bias is not None:
         weights |= head.state_dict(prefix="transformer.lm_head.")
+    if config.task_format and "score.weight" in report["unexpected_keys"]:
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            weights["score.weight"] = file.get_tensor("score.weight")
     return weights
 
 
@@ -173,19 +189,6 @@ def _load_output_layer(layer: torch.nn.Module, path: Path, name: str) -> None:
         layer.load_state_dict(load_file(path))
     except (OSError, SafetensorError, RuntimeError) as error:
         raise UsageError(
-            f"{name} has no output layer that can be read, as happens with a stock classifier. Give the run that "
+            f"{name} has no output layer that can be read, as is usual for a classifier. Give the run that "
             "it was exported from, or export that again, or give the language model that it was fine-tuned from."
         ) from error
-
-
-def _write_decoder(backbone: StockDecoder, config: GptcliConfig, head: Tensor | None, folder: Path) -> str:
-    kind = AutoModelForCausalLM if head is None else AutoModelForSequenceClassification
-    model = backbone.as_stock(kind, **_carried_out(config))
-    if head is not None:
-        model.load_state_dict({"score.weight": head}, strict=False, assign=True)
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise UsageError(f"{type(model).__name__} has another kind of head. Export without it: --language-model.")
-    model.save_pretrained(folder, max_shard_size="1TB")
-    if head is not None and backbone.lm_head is not None:  # fine-tuning the export again needs it
-        save_file(backbone.lm_head.state_dict(), folder / OUTPUT_LAYER_FILE)
-    return type(model).__name__

@@ -1,4 +1,4 @@
-"""Build a model from weights, whole or in part."""
+"""Build a model from stored weights, and transfer, remove or freeze some of its layers."""
 
 import re
 from typing import Any, TypeVar
@@ -12,9 +12,10 @@ from gptcli.errors import UsageError
 from gptcli.model.config import GptcliConfig
 from gptcli.model.heads import TaskModel, task_model_class
 from gptcli.model.language_model import GptcliForCausalLM
+from gptcli.model.weights.decoder_config import stock_config_of
 
 Model = TypeVar("Model", bound=GptcliForCausalLM | TaskModel)
-_PAPERS_HIDDEN_NORM, _LARGEST_HIDDEN_NORM = 23, 300  # GPT-2's is 220, and pythia-70m's 440
+_PAPER_HIDDEN_NORM, _MAX_HIDDEN_NORM = 23, 300  # GPT-2's is 220, and pythia-70m's 440
 
 
 def without_weights(kind: type[Model], config: GptcliConfig) -> Model:
@@ -34,27 +35,31 @@ def with_new_rows(table: Tensor, new_tokens: range, rows: Tensor) -> Tensor:
 
 
 def grow_output_layer(weights: dict[str, Tensor], new_tokens: range) -> None:
-    """An output layer apart from the embeddings gets its mean row for each new token, which then outscores few."""
+    """Extend an untied output layer with its mean row for each new token, which keeps them unlikely."""
     for key in weights.keys() & {"transformer.lm_head.weight", "transformer.lm_head.bias"}:
         weights[key] = with_new_rows(weights[key], new_tokens, weights[key][: new_tokens.start].float().mean(0))
 
 
-def assemble(kind: type[Model], config: GptcliConfig, weights: dict[str, Tensor], name: str) -> Model:
-    """Return the model with exactly these weights, in fp32. Every tensor must have its place, and every place one."""
+def assemble(
+    kind: type[Model], config: GptcliConfig, weights: dict[str, Tensor], name: str, mapped: bool = False
+) -> Model:
+    """Build the model with exactly these weights, in fp32. A missing or unexpected tensor is refused.
+
+    A `mapped` model uses the tensors where they lie in their file, and only its task head. Its next-token logits are
+    not checked, as that would read the whole embedding table.
+    """
     model = without_weights(kind, config)
     expected = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    faults = [f"{key} is missing" for key in expected if key not in weights]
-    faults += [f"{key} has no place" for key in weights if key not in expected]
-    faults += [
-        f"{key} has the wrong shape" for key in expected if key in weights and weights[key].shape != expected[key]
-    ]
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(faults[:3])}{more}.")
-    # Each is copied, as it may be mapped from a file that is later replaced. It is then let go, to save memory.
-    own = {key: torch.empty(shape).copy_(weights.pop(key)) for key, shape in expected.items()}
-    model.load_state_dict(own, assign=True)
-    model.eval().transformer.verify(name)
+    errors = [f"{key} is missing" for key in expected if key not in weights]
+    errors += [f"{key} has no place" for key in weights if key not in expected]
+    errors += [f"{key} has the wrong shape" for key in weights if expected.get(key) not in (None, weights[key].shape)]
+    if errors:
+        more = f", and {len(errors) - 3} more" if len(errors) > 3 else ""
+        raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(errors[:3])}{more}.")
+    if not mapped:  # the file may be replaced later. Each tensor is released once it is copied, to save memory.
+        weights = {key: torch.empty(shape).copy_(weights.pop(key)) for key, shape in expected.items()}
+    model.load_state_dict({key: tensor.float() for key, tensor in weights.items()}, assign=True)
+    model.eval().transformer.verify(name, check_logits=not mapped)
     return model
 
 
@@ -87,12 +92,12 @@ def start_task_model(
 
 @torch.no_grad()
 def _shrink_head_if_too_large(model: TaskModel) -> None:
-    """The paper's head suits hidden states like its own. On far larger ones, it starts out sure of wrong answers."""
+    """Scale the new head down for very large hidden states, on which it would start out overconfident."""
     config = model.config
     ids = (torch.arange(min(8, config.n_positions)) * 37 + 11) % config.vocab_size
     size = model.transformer(ids[None]).last_hidden_state.norm(dim=-1).median()
-    if size > _LARGEST_HIDDEN_NORM:
-        model.score.weight *= _PAPERS_HIDDEN_NORM / size
+    if size > _MAX_HIDDEN_NORM:
+        model.score.weight *= _PAPER_HIDDEN_NORM / size
 
 
 def with_first_layers(config: GptcliConfig, layers: int | None) -> dict[str, Any]:
@@ -104,11 +109,13 @@ def with_first_layers(config: GptcliConfig, layers: int | None) -> dict[str, Any
     for key, value in stock.items():
         if isinstance(value, list) and len(value) == config.n_layer:  # such as each layer's kind of attention
             stock[key] = value[:layers]
+    if stock["model_type"] == "gpt_neo":  # it lists its layers' kinds of attention as patterns that repeat
+        stock["attention_types"] = [[stock_config_of(config).attention_layers[:layers], 1]]
     return {"n_layer": layers, "stock": stock}
 
 
 def freeze_layers(model: TaskModel, layers: int) -> None:
-    """Leave the embeddings and the first layers as they are. With all layers frozen, only the head is trained."""
+    """Freeze the embeddings and the first layers. With all layers frozen, only the head is trained."""
     for key, parameter in model.named_parameters():
         if not key.startswith("score.") and depth_of(key, model.config) < layers:
             parameter.requires_grad_(False)

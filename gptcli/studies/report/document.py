@@ -1,21 +1,22 @@
-"""The report, in no particular file format."""
+"""Build the content of a study's report, independently of its file format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from gptcli.data.tasks.recipe import Task
-from gptcli.data.tasks.splits import Split
-from gptcli.jobs.finetune_plan import splits_for
 from gptcli.metrics import find_metric
 from gptcli.results import AblateResult, CellScore, ClaimResult
-from gptcli.studies.budget import unlikely
-from gptcli.studies.plan import Cell, Plan, VariantModel
+from gptcli.studies.cell import Cell
+from gptcli.studies.estimate import format_count
+from gptcli.studies.expand import Experiment
 from gptcli.studies.recipe import Claim, Study
-from gptcli.studies.report.claims import judge, judge_pretraining, unnamed_differences, without_verdict
-from gptcli.studies.report.method import kind_of, method_of
-from gptcli.studies.report.scores import held_out_score, read_held_out, scores_of
-from gptcli.studies.report.tables import StudyScores, TextTable, ceiling_of, claims_table, pretraining_table
+from gptcli.studies.report import claims as verdicts
+from gptcli.studies.report.conclusions import conclusions_of, study_title, title_of
+from gptcli.studies.report.method import method_of
+from gptcli.studies.report.scores import read_held_out, scores_of
+from gptcli.studies.report.tables import StudyScores, TextTable, claims_table, pretraining_table
+from gptcli.training.finetune_plan import FinetunePlan
 
 _FEW_CLAIMS = 3
 
@@ -24,8 +25,8 @@ _FEW_CLAIMS = 3
 class Section:
     title: str
     scores: StudyScores
-    models: list[VariantModel]
-    pretrained: dict[str, list[VariantModel]]  # the title of each different pretraining, with its seeds
+    models: list[Cell]
+    pretrained: dict[str, list[Cell]]  # the title of each different pretraining, with its seeds
     claims: list[ClaimResult]
     notes: list[str]
     commands: list[str]
@@ -42,6 +43,7 @@ class Section:
 @dataclass(frozen=True)
 class Report:
     title: str
+    conclusions: list[str]
     about: list[str]
     sections: list[Section]
     method: list[str]
@@ -53,59 +55,65 @@ class Report:
     def findings(self) -> TextTable | None:
         return claims_table(self.result.claims) if self.result.claims else None
 
+    def content(self) -> dict[str, Any]:
+        """Return everything that the templates show, as plain values."""
+        sections = [
+            {"name": one.name, "title": one.title, "notes": one.notes, "commands": one.commands}
+            | {"tables": [asdict(table) for table in one.tables()]}
+            for one in self.sections
+        ]
+        findings = self.findings and asdict(self.findings)
+        return vars(self) | {"sections": sections, "findings": findings, "result": self.result.as_json()}
 
-def build_report(plan: Plan) -> Report:
-    models, cells, sections = plan.models(), plan.cells(), []
-    for study, tasks in plan.studies:
-        own_models, own_cells = [m for m in models if m.study is study], [c for c in cells if c.study is study]
-        sections.append(_section(study, [task.data.task for task in tasks], own_models, own_cells))
+
+def build_report(experiment: Experiment) -> Report:
+    request, models, cells = experiment.request, experiment.models, experiment.task_cells()
+    sections = [
+        _section(study, [m for m in models if m.study is study], [c for c in cells if c.study is study])
+        for study in experiment.studies
+    ]
     scores = [score for section in sections for score in section.scores.scores]
     claims = [claim for section in sections for claim in section.claims]
-    result = AblateResult(out=str(plan.place.out), scale=Path(plan.scale_name).stem, cells=scores, claims=claims)
-    about, caveats = _about(plan, scores), _caveats(plan, claims)
-    if not claims:  # so there are no findings for them to follow
-        about, caveats = about + caveats, []
-    return Report(_title(plan), about, sections, method_of(plan), plan.command, caveats, result)
+    page, scale = str(request.report_folder / "report.html"), Path(str(request.scale)).stem
+    result = AblateResult(out=str(request.out), report=page, scale=scale, cells=scores, claims=claims)
+    about, caveats = _about(experiment, scores), _caveats(cells, claims)
+    tables = [section.scores for section in sections]
+    title, conclusions = title_of(tables), conclusions_of(tables, claims, models)
+    return Report(title, conclusions, about, sections, method_of(experiment), experiment.command, caveats, result)
 
 
-def _section(study: Study, tasks: list[Task], models: list[VariantModel], cells: list[Cell]) -> Section:
-    runs: Sequence[Cell | VariantModel]
+def _section(study: Study, models: list[Cell], cells: list[Cell]) -> Section:
+    tasks = list({cell.task.name: cell.task for cell in cells}.values())
+    runs = cells or models
+    by_run = [scores_of(cell) for cell in runs]
     if tasks:
-        runs, by_run = cells, [scores_of(cell) for cell in cells]
-        splits = {str(cell.work.folder): cell.scored_split(cell.splits[0]) for cell in cells if cell.work}
+        splits = {str(cell.folder): next(iter(cell.scored.values())) for cell in cells if cell.folder}
         first_splits = [found[0] for found in by_run]
-        claims = [judge(study.name, claim, tasks, first_splits, splits) for claim in study.comparisons]
+        claims = [verdicts.judge(study.name, claim, tasks, first_splits, splits) for claim in study.comparisons]
     else:
-        runs, by_run = models, [[held_out_score(model)] for model in models]
-        claims = [judge_pretraining(claim, models) for claim in study.comparisons]
+        claims = [verdicts.judge_pretraining(claim, models) for claim in study.comparisons]
     claims = [_in_context(found, claim, tasks, models) for found, claim in zip(claims, study.comparisons, strict=True)]
     scores = StudyScores(study, tasks, [score for found in by_run for score in found])
+    claims += verdicts.judge_zero_shot(scores, models)
 
-    notes = [*study.notes, *_troubles(runs, by_run), *_subsets(cells), *_unlabelled(cells), *_on_pretraining(models)]
+    notes = [*study.notes, *_problems(runs, by_run), *_subsets(cells), *_unlabelled(cells), *_on_pretraining(models)]
     if changes := study.settings | {f"pretraining.{key}": value for key, value in study.pretraining.items()}:
         notes.append(f"Settings of this study: {', '.join(f'{key}={value}' for key, value in changes.items())}.")
-    if scores.draws_updates:
-        listed = ", ".join(f"{task.display_name} {100 * ceiling_of(task):.1f}" for task in tasks)
-        notes.append(
-            f"In the figure, 0 is chance, and 1 is the best score before the paper or else a perfect one: {listed}."
-        )
     pretrained = _different_models(models)
-    if tasks and claims and len(pretrained) > 1:
-        notes.append("The findings compare scores on the tasks. The pretraining's losses may be in another order.")
+    if tasks and study.comparisons and len(pretrained) > 1:
+        notes.append("The findings compare scores on the tasks. The held-out losses may rank the models differently.")
     commands = list(dict.fromkeys(score.command for score in scores.scores if score.command))
-    return Section(study.description or study.name, scores, models, pretrained, claims, notes, commands)
+    return Section(study_title(scores), scores, models, pretrained, claims, notes, commands)
 
 
-def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel]]:
-    """Variants that fine-tune one pretraining share its row. Stock weights have no held-out text, and so no row."""
-    if models[0].is_scored:
+def _different_models(models: list[Cell]) -> dict[str, list[Cell]]:
+    """Group the models by pretraining run. A published model has no held-out text, and is left out."""
+    if not models[0].study.tasks:
         return {m.variant.display_name: [seed for seed in models if seed.variant is m.variant] for m in models}
-    by_folder: dict[Path | None, list[VariantModel]] = {}
+    by_folder: dict[Path | None, list[Cell]] = {}
     for model in models:
-        if model.variant.settings.get("pretrained") is False:
-            continue
-        if (source := model.start.pretraining) or model.start.pretraining_result:
-            by_folder.setdefault(source.folder if source else model.start.folder, []).append(model)
+        if (model.job or model.record) and model.variant.settings.get("pretrained") is not False:
+            by_folder.setdefault(model.folder, []).append(model)
     titled = {}
     for first, *others in by_folder.values():
         title = first.variant.display_name + (f" (shared by {len(others) + 1} variants)" if others else "")
@@ -113,103 +121,87 @@ def _different_models(models: list[VariantModel]) -> dict[str, list[VariantModel
     return titled
 
 
-def other_code_warning(plan: Plan) -> str | None:
-    count = sum(work.is_from_other_code() for work in plan.works())
+def other_code_warning(experiment: Experiment) -> str | None:
+    count = sum(cell.is_from_other_code for cell in experiment.runs())
     if not count:
         return None
     return (
-        f"{count} finished run(s) come from other code: another version of gptcli, or the source before an edit. "
-        "They are reported as they were. To run them again, add --rerun, or keep them and use another --out."
+        f"{format_count(count, 'finished run')} came from other code: another version of gptcli, or an edited source. "
+        "Those results are kept. To replace them, add --rerun."
     )
 
 
-def _about(plan: Plan, scores: list[CellScore]) -> list[str]:
-    scale = plan.sources.scale
+def _about(experiment: Experiment, scores: list[CellScore]) -> list[str]:
+    scale = experiment.scale
     about = [scale.description] if scale.tasks else []  # its tasks only stand in for the study's
     possible = [score for score in scores if score.status != "unavailable"]
     if (done := sum(score.status == "done" for score in possible)) < len(possible):
-        about.append(f"{done} of {len(possible)} scores are in.")
-    if warning := other_code_warning(plan):
+        about.append(f"{done} of {len(possible)} scores are finished.")
+    if warning := other_code_warning(experiment):
         about.append(warning)
-    if keys := plan.overruled():
+    if keys := experiment.overridden():
         about.append(f"The command line has replaced the variants' own {', '.join(keys)}, whatever their names say.")
     return about
 
 
-def _caveats(plan: Plan, claims: list[ClaimResult]) -> list[str]:
+def _caveats(cells: list[Cell], claims: list[ClaimResult]) -> list[str]:
     caveats = []
-    for reason in dict.fromkeys(claim.reason for claim in claims if claim.reason):
-        texts = [claim.claim for claim in claims if claim.reason == reason]
-        if len(texts) > _FEW_CLAIMS:
-            caveats.append(f"{len(texts)} claims have no verdict: {reason}.")
-        else:
-            caveats += [f'"{text}" has no verdict: {reason}.' for text in texts]
-    if plan.choice:
-        proved_wrong = tuple(unlikely(claim.claim) for claim in claims if claim.is_decided)
-        caveats += [forecast for forecast in plan.choice.unanswered if not forecast.startswith(proved_wrong)]
-    if any(claim.paper_difference is not None for claim in claims) and _subsets(plan.cells()):
+    if any(claim.paper_difference is not None for claim in claims) and _subsets(cells):
         caveats.append("The paper's differences come from whole data sets, and ours from the subsets named below.")
     metrics = [find_metric(claim.metric) for claim in claims]
     if names := " or ".join(dict.fromkeys(metric.title for metric in metrics if not metric.is_fraction)):
-        caveats.append(f"Lower is better for {names}, so a fall above 0 speaks for the claim, and one below against.")
-    if any(claim.seeds == 1 and claim.verdict != "no verdict" for claim in claims):
-        caveats.append("With one seed, an interval covers only the choice of scored examples. Add --seeds 3.")
-    if sum(claim.low is not None for claim in claims) > _FEW_CLAIMS:
         caveats.append(
-            "Of 20 claims with no true difference, about one gets a verdict by chance. This is not corrected."
+            f"Lower is better for {names}, so the difference is a reduction. A positive one supports the claim."
         )
+    if any(claim.seeds == 1 and claim.verdict != "no verdict" for claim in claims):
+        caveats.append("With one seed, an interval covers the choice of scored examples, but not luck in training.")
+    if sum(claim.low is not None for claim in claims) > _FEW_CLAIMS:
+        caveats.append("About one in 20 claims with no true difference gets a verdict by chance.")
     return caveats
 
 
-def _in_context(found: ClaimResult, claim: Claim, tasks: list[Task], models: list[VariantModel]) -> ClaimResult:
-    """Add the paper's difference, and withhold a verdict that would be about something else than the claim."""
+def _in_context(found: ClaimResult, claim: Claim, tasks: list[Task], models: list[Cell]) -> ClaimResult:
+    """Add the paper's difference, and withhold a verdict that would be about something other than the claim."""
     tasks = [task for task in tasks if not found.tasks or task.name in found.tasks]
     found = found.model_copy(update={"paper_difference": models[0].study.paper_difference(claim, tasks)})
     better, worse = (next(m for m in models if m.variant.name == name) for name in (claim.better, claim.worse))
-    reason = unnamed_differences(better, worse) if found.seeds else None
-    return without_verdict(found, reason) if reason else found
+    reason = verdicts.unnamed_differences(better, worse) if found.seeds else None
+    if found.verdict not in ("no verdict", "not measured"):
+        compared = [model for model in models if model.variant.name in (claim.better, claim.worse)]
+        reason = reason or verdicts.stalled_pretraining(compared)
+    return verdicts.without_verdict(found, reason) if reason else found
 
 
-def _title(plan: Plan) -> str:
-    studies = dict.fromkeys(study.description.partition(":")[0] or study.name for study, _ in plan.studies)
-    starts = [model.start for model in plan.models() if not model.start.why_unavailable]
-    names = dict.fromkeys(one.given.name if one.given else f"a new {kind_of(one.config)}" for one in starts)
-    models = " and ".join(names) if len(names) <= 3 else f"{len(names)} models"
-    tasks = dict.fromkeys(task.data.task.display_name for _, tasks in plan.studies for task in tasks)
-    on_tasks = ", ".join(tasks) if len(tasks) <= 4 else f"{len(tasks)} tasks"
-    return f"{', '.join(studies)}: {models or 'no model'} on {on_tasks or 'held-out text'}"
-
-
-def _troubles(runs: Sequence[Cell | VariantModel], by_run: list[list[CellScore]]) -> list[str]:
+def _problems(runs: list[Cell], by_run: list[list[CellScore]]) -> list[str]:
     notes, chosen_on_dev = [], []
     for run, scores in zip(runs, by_run, strict=True):
         if scores[0].status == "unavailable":
             notes.append(f"{run.variant.display_name} {scores[0].reason}.")
         elif scores[0].status == "failed":
             notes.append(f"Failed: {run}. {scores[0].reason}")
-        if isinstance(run, Cell) and any(score.chosen_on_dev for score in scores):
-            chosen_on_dev.append(run.task.data.task.display_name)
+        if any(score.chosen_on_dev for score in scores):
+            chosen_on_dev.append(run.task.display_name)
     if names := ", ".join(dict.fromkeys(chosen_on_dev)):
         notes.append(f"The epoch was chosen on dev, which flatters the dev scores of {names}.")
     if any(score.predicts_one_class for scores in by_run for score in scores):
-        notes.append("† At least one run gave the same answer to every example.")
+        notes.append("† At least one run made the same prediction for every example.")
     return list(dict.fromkeys(notes))
 
 
-def _on_pretraining(models: list[VariantModel]) -> list[str]:
+def _on_pretraining(models: list[Cell]) -> list[str]:
     notes = []
-    if models[0].is_scored and len({model.variant.name for model in models}) > 1:
-        notes.append("On the same text, two rows' intervals can overlap while their difference is sure: see Findings.")
-    runs = [run for model in models if (run := model.start.pretraining_run)]
+    if not models[0].study.tasks and len({model.variant.name for model in models}) > 1:
+        notes.append("Two rows can differ clearly although their intervals overlap, as they share their held-out text.")
+    runs = [model.record for model in models if model.record]
     if len({run.fingerprints["corpus"] for run in runs}) > 1:
         notes.append("Each model's held-out text is part of its own corpus, and the corpora differ.")
     elif len({run.tokenizer_fingerprint for run in runs}) > 1:
-        notes.append("The tokenizers differ, so compare bits per byte: a loss is for each token.")
+        notes.append("The tokenizers differ, so compare bits per byte rather than the loss per token.")
     for model in models:
-        if model.is_scored and model.start.pretraining_run and not read_held_out(model.start):
+        if not model.study.tasks and model.record and not read_held_out(model):
             notes.append(
                 f"{model} is left out of the findings: its run lacks scores-held-out.jsonl, as those of version 0.2 "
-                f"do. To run it again, add --rerun or remove {model.start.folder}."
+                f"do. To run it again, add --rerun or remove {model.folder}."
             )
     return notes
 
@@ -218,17 +210,16 @@ def _subsets(cells: list[Cell]) -> list[str]:
     """Name each split that was smaller than the publisher's, whether by sampling or because the files were."""
     smaller: dict[str, dict[str, None]] = {}
     for cell in cells:
-        data, task = cell.task.data, cell.task.data.task
-        used: list[Split] = [] if cell.study.zero_shot else splits_for(data, cell.settings)[:1]
-        used += [data.split(name, cell.settings.max_examples) for name in cell.splits if name != "train"]
-        for split in used:
+        task, train = cell.task, [cell.plan.train] if isinstance(cell.plan, FinetunePlan) else []
+        for split in [*train, *(split for split in cell.scored.values() if split.name != "train")]:
             if len(split.examples) < (whole := max(split.total, task.published_sizes.get(split.name, 0))):
                 smaller.setdefault(task.display_name, {})[f"{split.name} {len(split.examples):,} of {whole:,}"] = None
     listed = "; ".join(f"{name} {', '.join(sizes)}" for name, sizes in smaller.items())
-    return [f"Subsets, so not comparable with the paper: {listed}."] if smaller else []
+    paper = ", so the scores cannot be compared with the paper's" if any(cell.task.paper for cell in cells) else ""
+    return [f"Subsets were used{paper}: {listed}."] if smaller else []
 
 
 def _unlabelled(cells: list[Cell]) -> list[str]:
     asked = [(cell, name) for cell in cells for name in cell.study.splits]
-    left_out = [f"{cell.task.data.task.display_name} {name}" for cell, name in asked if name not in cell.splits]
-    return [f"Not scored, for want of labels: {', '.join(dict.fromkeys(left_out))}."] if left_out else []
+    left_out = [f"{cell.task.display_name} {name}" for cell, name in asked if name not in cell.splits]
+    return [f"Not scored, because there are no labels: {', '.join(dict.fromkeys(left_out))}."] if left_out else []

@@ -8,12 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from gptcli.metrics import find_metric
-from gptcli.records import plain_name
 from gptcli.results import CellScore, Score, format_interval, format_metric, interval_of
 from gptcli.scoring.intervals import Jackknife, held_out_jackknife, score_interval, welch_margin
-from gptcli.studies.plan import Cell, VariantModel
-from gptcli.studies.starts import StartingModel
-from gptcli.studies.work import Work
+from gptcli.studies.cell import Cell
 
 _COPIED = CellScore.model_fields.keys() & Score.model_fields.keys() - {"task"}
 
@@ -29,73 +26,48 @@ class HeldOut:
     jackknife: Jackknife
 
 
-def read_held_out(start: StartingModel) -> HeldOut | None:
-    """None unless the model is a finished pretraining that has recorded its bits per byte."""
-    result = start.pretraining_result
-    if start.folder is None or result is None or result.bits_per_byte is None:
+def read_held_out(model: Cell) -> HeldOut | None:
+    """Read the loss of each held-out window, if the model is a finished pretraining that has recorded them."""
+    if model.folder is None or model.record is None:
         return None
-    path = start.folder / "scores-held-out.jsonl"
     try:
-        windows = [_Window.model_validate_json(line) for line in path.read_bytes().splitlines()]
-        sizes, bits = zip(*((window.bytes, window.bits) for window in windows), strict=True)
+        lines = (model.folder / "scores-held-out.jsonl").read_bytes().splitlines()
+        sizes, bits = zip(*((one.bytes, one.bits) for one in map(_Window.model_validate_json, lines)), strict=True)
     except (OSError, ValueError):
         return None  # the run's own figures still stand, without an interval
     return HeldOut(list(sizes), held_out_jackknife(np.array(sizes), np.array(bits)))
 
 
-def held_out_score(model: VariantModel) -> CellScore:
-    start, work = model.start, model.start.pretraining
-    facts: dict[str, Any] = {"study": model.study.name, "variant": model.variant.name, "task": "", "split": "held-out"}
-    facts |= {"seed": model.seed, "step": None, **_status(start, work), **_pretraining_facts(start)}
-    if result := start.pretraining_result:
-        facts |= {"status": "done", "metrics": {"bits_per_byte": result.bits_per_byte}}
-    if held_out := read_held_out(start):
-        facts |= {"interval": score_interval(held_out.jackknife), "examples": len(held_out.sizes)}
-    return CellScore.model_validate(facts)
-
-
-def _pretraining_facts(start: StartingModel) -> dict[str, Any]:
-    result = start.pretraining_result
-    if result is None:
-        return {}
-    return {"held_out_loss": result.val_loss, "bits_per_byte": result.bits_per_byte, "parameters": result.parameters}
-
-
-def _status(start: StartingModel, work: Work | None) -> dict[str, Any]:
-    """`work` is None while a cell waits for its starting model."""
-    if start.why_unavailable:
-        return {"status": "unavailable", "reason": start.why_unavailable}
-    if work is None:
-        reason = start.pretraining and start.pretraining.failure()
-        return {"status": "failed", "reason": f"Its pretraining failed. {reason}"} if reason else {"status": "pending"}
-    reason = None if work.result() else work.failure()
-    status = "done" if work.result() else "failed" if reason else "pending"
-    is_other = work.is_from_other_code() or bool(start.pretraining and start.pretraining.is_from_other_code())
-    run = {"command": work.command, "folder": str(work.folder), "from_other_code": is_other}
-    return {"status": status, "reason": reason, **run}
-
-
 def scores_of(cell: Cell) -> list[CellScore]:
-    facts: dict[str, Any] = {"study": cell.study.name, "variant": cell.variant.name, "task": cell.task.name}
-    facts |= {"seed": cell.seed, "step": cell.step, **_status(cell.start, cell.work)}
-    pretraining = cell.start.pretraining_result
-    if cell.study.zero_shot and pretraining and cell.step != pretraining.steps:
-        facts["parameters"] = pretraining.parameters  # its held-out figures are of the last snapshot alone
-    elif cell.settings.pretrained:
-        facts |= _pretraining_facts(cell.start)
-    result = cell.work and cell.work.result()
+    """Return a cell's score on each split to report. A model's own score is that of its held-out text."""
+    base, pretraining = cell.base or cell, cell.pretraining_result
+    reason = cell.unavailable or cell.failure() or (base.failure() and f"Its pretraining failed. {base.failure()}")
+    status = "done" if cell.record else "unavailable" if cell.unavailable else "failed" if reason else "pending"
+    facts: dict[str, Any] = {"study": cell.study.name, "variant": cell.variant.name, "seed": cell.seed}
+    facts |= {"step": cell.step, "status": status, "reason": None if cell.record else reason}
+    if cell.job and cell.folder:
+        is_other = cell.is_from_other_code or base.is_from_other_code
+        facts |= {"command": cell.command, "folder": str(cell.folder), "from_other_code": is_other}
+    if pretraining and cell.arguments.get("pretrained") is not False:
+        facts["parameters"] = pretraining.parameters
+        if cell.job != "eval" or cell.step == pretraining.steps:  # the held-out figures are of the last snapshot
+            facts |= {"held_out_loss": pretraining.val_loss, "bits_per_byte": pretraining.bits_per_byte}
+    if cell.data is None:
+        facts["metrics"] = {"bits_per_byte": pretraining.bits_per_byte} if pretraining else {}
+        if held_out := read_held_out(cell):
+            facts |= {"interval": score_interval(held_out.jackknife), "examples": len(held_out.sizes)}
+        return [CellScore(task="", split="held-out", **facts)]
+    result = cell.record and cell.record.result
     if not result:
-        return [CellScore.model_validate(facts | {"split": split}) for split in cell.splits]
-    by_split = {plain_name(score["split"]): score for score in (*result.get("other_splits", []), result)}
-    splits = cell.splits[:1] if cell.study.zero_shot else cell.splits
-    found = [by_split[plain_name(split).replace("validation", "dev")] for split in splits]
-    facts["train_examples"] = result.get("train_examples")
-    return [CellScore.model_validate(facts | {key: score[key] for key in _COPIED & score.keys()}) for score in found]
+        return [CellScore(task=cell.task.name, split=split, **facts) for split in cell.splits]
+    facts |= {"task": cell.task.name, "train_examples": result.get("train_examples")}
+    found = [[result, *result.get("other_splits", [])][position] for position in cell.scored]
+    return [CellScore(**facts, **{key: score[key] for key in _COPIED & score.keys()}) for score in found]
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One metric over seeds."""
+    """The values of one metric over seeds."""
 
     metric: str
     values: list[float]
@@ -124,7 +96,7 @@ class Summary:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Add the chance in the seed to that in the scored examples."""
+        """The 95% interval, which combines the variance over seeds with that over the scored examples."""
         if self.margins is None:
             return None
         seeds, (below, above) = len(self.values), self.margins

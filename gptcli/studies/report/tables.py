@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from gptcli.data.tasks.recipe import Task
 from gptcli.metrics import find_metric
 from gptcli.results import CellScore, ClaimResult, can_be_averaged, format_metric, mean_of_all
-from gptcli.studies.plan import VariantModel
+from gptcli.studies.cell import CHECKPOINT, Cell
 from gptcli.studies.recipe import Study, Variant
-from gptcli.studies.report.scores import Summary, held_out_score
+from gptcli.studies.report.scores import Summary, scores_of
 
 
 @dataclass(frozen=True)
 class TextTable:
-    header: list[str]  # a line break parts a column's name from its details
+    header: list[str]  # a line break separates a column's name from its details
     rows: list[list[str]]
     left: int = 1  # columns of words; the rest are numbers
-    muted: set[int] = field(default_factory=set)  # rows that are for reference, not results
+    muted: list[int] = field(default_factory=list)  # rows that are for reference, not results
 
     def without_empty(self, *titles: str) -> "TextTable":
-        """Drop those of these columns that hold no figure."""
+        """Remove the named columns if they hold no value."""
         columns = list(zip(self.header, *self.rows, strict=True))
         kept = [column for column in columns if column[0] not in titles or set(column[1:]) != {"-"}]
         header, *rows = map(list, zip(*kept, strict=True))
@@ -99,17 +99,22 @@ class StudyScores:
     def lines(self) -> list[tuple[str, Variant, int | None]]:
         """Return a title, a variant and a snapshot for each row of results."""
         return [
-            (variant.display_name + ("" if step is None else f", {step:,} updates"), variant, step)
+            (variant.display_name + ("" if step is None else f", step {step:,}"), variant, step)
             for variant in self.study.variants
             for step in dict.fromkeys(score.step for score in self.scores if score.variant == variant.name)
         ]
 
-    @property
-    def draws_updates(self) -> bool:
-        """Unasked, it does so for a publisher's checkpoints."""
-        if self.study.figure is None and self.study.zero_shot and "model" in self.study.vary:
-            return all(score.step is not None for score in self.scores)
-        return self.study.figure == "updates"
+    def snapshots(self) -> dict[str, list[tuple[int, Variant]]]:
+        """Return the steps that were scored for each pretraining. A publisher's checkpoints count as one."""
+        lines, snapshots = self.lines(), dict[str, list[tuple[int, Variant]]]()
+        for _, variant, step in lines:
+            title = variant.display_name
+            if "model" in self.study.vary and sum(other is variant for _, other, _ in lines) == 1:
+                others, model = self.study.place_in_sweep(variant, "model")
+                title = ", ".join(filter(None, [others, CHECKPOINT.sub("", model).rstrip("@/-_")]))
+            if step is not None:
+                snapshots.setdefault(title, []).append((step, variant))
+        return {title: sorted(found, key=lambda one: one[0]) for title, found in snapshots.items()}
 
     def baseline_name(self, tasks: list[Task]) -> str:
         if self.study.zero_shot:
@@ -119,14 +124,14 @@ class StudyScores:
         return "Majority class or mean" if any(task.regression for task in tasks) else "Majority class"
 
     def wide(self) -> TextTable:
-        """Variants down and tasks across, as in the paper."""
-        columns, rows, muted = self.columns(), list[list[str]](), set[int]()
+        """Return a table with a row for each variant and a column for each task, as in the paper."""
+        columns, rows, muted = self.columns(), list[list[str]](), list[int]()
         has_average = self.has_average
 
         def reference(title: str, values: list[float | None], average: float | None) -> None:
             if any(value is not None for value in values):
                 cells = [format_metric(column.metric, value) for column, value in zip(columns, values, strict=True)]
-                muted.add(len(rows))
+                muted.append(len(rows))
                 rows.append([title, format_metric("", average), *cells] if has_average else [title, *cells])
 
         # The bag of words learns from a variant's own training examples, so variants may each have their own.
@@ -148,7 +153,7 @@ class StudyScores:
         return TextTable(header, rows, muted=muted)
 
     def narrow(self) -> TextTable:
-        """One score to a line, for a terminal."""
+        """Return a table with one score on each line, to fit a terminal."""
         columns, rows = self.columns(), []
         for column in columns:
             names = [column.title, *column.details.split("\n")]
@@ -178,12 +183,10 @@ class StudyScores:
         return self.study.average and len(metrics) > 1 and can_be_averaged(metrics)
 
     def paper_average(self, variant: Variant) -> float | None:
-        if variant.paper_average and [task.name for task in self.tasks] == self.study.tasks:
-            return variant.paper_average
-        return mean_of_all([column.paper(variant) for column in self.averaged_columns()])
+        return variant.paper_average or mean_of_all([column.paper(variant) for column in self.averaged_columns()])
 
     def average(self, variant: Variant, step: int | None) -> Summary:
-        """The unweighted mean over tasks, for each seed that has them all."""
+        """Return the unweighted mean over tasks, for each seed that has them all."""
         by_seed: dict[int | None, list[float | None]] = {}
         own = [(column, score) for column in self.averaged_columns() for score in column.scores_of(variant, step)]
         for column, score in own:
@@ -195,50 +198,48 @@ class StudyScores:
         return Summary("", values, frozenset(score.status for _, score in own), margins=margins)
 
 
-def ceiling_of(task: Task | None) -> float:
-    """Return the score that is 1 in Figure 2, right."""
-    return (task and task.zero_shot and task.zero_shot.ceiling) or 1
-
-
 def _on_one_line(summary: Summary) -> str:
     score, *details = summary.text().split("\n")
     return f"{score} ({'; '.join(details)})" if details else score
 
 
-def pretraining_table(models: dict[str, list[VariantModel]]) -> TextTable:
-    """`models` has a title for each row, and its model for each seed."""
-    rows = {title: list(map(held_out_score, seeds)) for title, seeds in models.items()}
+def pretraining_table(models: dict[str, list[Cell]]) -> TextTable:
+    """Tabulate the pretraining runs. `models` maps each row's title to its model for each seed."""
+    rows = {title: [scores_of(model)[0] for model in seeds] for title, seeds in models.items()}
     table = []
     for title, scores in rows.items():
         parameters = next((f"{score.parameters:,}" for score in scores if score.parameters), "-")
         losses = [score.held_out_loss for score in scores if score.held_out_loss is not None]
         loss = f"{statistics.fmean(losses):.3f}" if losses else "-"
         bits = Summary.of(scores, "bits_per_byte")
-        table.append([title, parameters, loss, "-" if losses and not bits.values else bits.text()])
+        unigram = next((f"{one.unigram_loss:.3f}" for m in models[title] if (one := m.pretraining_result)), "-")
+        table.append([title, parameters, loss, unigram, "-" if losses and not bits.values else bits.text()])
     every = Column(None, "held-out", None, [score for scores in rows.values() for score in scores])
-    header = ["Pretraining", "Parameters", "Held-out loss\nnats per token", f"Bits per byte\n{every.scored_on}"]
+    losses_header = ["Held-out loss\nnats per token", "Unigram loss\nnats per token"]
+    header = ["Pretraining", "Parameters", *losses_header, f"Bits per byte\n{every.scored_on}"]
     return TextTable(header, table)
 
 
-def verdict_in_words(claim: ClaimResult) -> str:
+def format_verdict(claim: ClaimResult) -> str:
     return f"{claim.verdict}, on one seed" if claim.is_decided and claim.seeds == 1 else claim.verdict
 
 
-def claim_in_words(claim: ClaimResult) -> str:
+def format_claim(claim: ClaimResult) -> str:
     """Name the unit of a difference that is not in points."""
     metric = find_metric(claim.metric)
-    return claim.claim if metric.is_fraction else f"{claim.claim} (fall in {metric.title})"
+    return claim.claim if metric.is_fraction else f"{claim.claim} (reduction in {metric.title})"
+
+
+def signed(claim: ClaimResult, value: float | None) -> str:
+    text = format_metric(claim.metric, value)
+    return text if text.startswith("-") else f"+{text}"
 
 
 def claims_table(claims: list[ClaimResult]) -> TextTable:
-    def signed(claim: ClaimResult, value: float | None) -> str:
-        text = format_metric(claim.metric, value)
-        return text if text.startswith("-") else f"+{text}"
-
     rows = [
         [
-            claim_in_words(claim),
-            verdict_in_words(claim),
+            format_claim(claim),
+            format_verdict(claim),
             signed(claim, claim.paper_difference),
             signed(claim, claim.difference),
             "-" if claim.low is None else f"{signed(claim, claim.low)} to {signed(claim, claim.high)}",
@@ -247,4 +248,6 @@ def claims_table(claims: list[ClaimResult]) -> TextTable:
         for claim in claims
     ]
     runs = "Tasks × seeds" if any(claim.tasks for claim in claims) else "Seeds"
-    return TextTable(["Claim", "Verdict", "Paper", "Ours", "95% interval", runs], rows, left=2).without_empty("Paper")
+    return TextTable(["Claim", "Verdict", "Paper", "Difference", "95% interval", runs], rows, left=2).without_empty(
+        "Paper"
+    )

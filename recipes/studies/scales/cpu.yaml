@@ -1,5 +1,5 @@
 format_version: 1
-description: Splits capped at 8,000 examples, and by default the small model. Sized for a CPU with bf16 instructions.
-preset: small
+description: It is sized for two CPU cores, with at most 4,000 examples in a split unless you set another cap.
+preset: mini
 pretraining: {snapshots: 6}
-settings: {max_examples: 8000}
+settings: {max_examples: 4000}
