@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -29,6 +30,7 @@ from gptcli.system.files import read_json, write_json
 
 Rows = list[dict[str, str]]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 BATCH_SIZE = 16
 MAX_TOKENS = 128
@@ -44,11 +46,11 @@ def tf_idf(texts: list[str], labels: list[int], unseen: list[str], device: str) 
     return model.fit(texts, labels).predict(unseen).tolist()
 
 
-def embeddings(texts: list[str], labels: list[int], unseen: list[str], device: str) -> list[int]:
+def embeddings(texts: list[str], labels: list[int], unseen: list[str], device: str, name: str = MINILM) -> list[int]:
     from sentence_transformers import SentenceTransformer
     from sklearn.linear_model import LogisticRegression
 
-    encoder = SentenceTransformer(MINILM, device=device)
+    encoder = SentenceTransformer(name, device=device)
     model = LogisticRegression(C=10, max_iter=1000).fit(encoder.encode(texts), labels)
     return model.predict(encoder.encode(unseen)).tolist()
 
@@ -94,13 +96,15 @@ def distilbert(texts: list[str], labels: list[int], unseen: list[str], device: s
 
 
 PEERS = {"tf-idf": tf_idf, "embeddings": embeddings, "setfit": setfit, "distilbert": distilbert}
-PACKAGES = {"embeddings": "sentence_transformers", "setfit": "setfit"}
+PEERS["mpnet"] = partial(embeddings, name=MPNET)
+PACKAGES = {"embeddings": "sentence_transformers", "mpnet": "sentence_transformers", "setfit": "setfit"}
 TITLES = {
     "gptcli": "gptcli",
     "paper": "gptcli with `--method paper`",
     "no-labels": "gptcli with no labelled rows",
-    "tf-idf": "TF-IDF, logistic regression",
+    "tf-idf": "TF-IDF of words, logistic regression",
     "embeddings": "all-MiniLM-L6-v2, logistic regression",
+    "mpnet": "all-mpnet-base-v2, logistic regression",
     "setfit": "SetFit on all-MiniLM-L6-v2, up to 400 steps",
     "distilbert": "DistilBERT, 5 epochs",
 }
@@ -189,7 +193,10 @@ def measure(tool: str, data: Path, options: argparse.Namespace) -> dict[str, Any
             sys.exit(f"{tool} failed on {data.name}:\n{done.stderr}")
         if tool in ("gptcli", "paper"):
             result = json.loads(done.stdout)
-            right = round(result["metrics"]["accuracy"] * len(shown))
+            # gptcli does not score a test row that is also a training row but for case or punctuation.
+            right = result["metrics"]["accuracy"] * len(shown)
+            score |= {key: result[key] for key in ("overlap", "blends_ngrams")}
+            score["baseline"] = 100 * result["bag_of_words"]["accuracy"] * len(shown) / len(test)
             score["confidence_bins"] = result["confidence_bins"]
         else:
             answers = zip(read_rows(folder / "predictions.csv"), shown, strict=True)
@@ -209,6 +216,9 @@ def table(scores: dict[str, dict[str, Any]], device: str) -> dict[str, Any]:
                 row["Mean"] = mean(score["accuracy"] for score in by_set.values())
                 row[time_title] = mean(score[clock] for score in by_set.values())
             rows.append(row)
+    baselines = {name: score.get("baseline") for name, score in scores.get("gptcli", {}).items()}
+    if len(baselines) == len(sets) and all(baselines.values()):
+        rows.append({"Tool": "gptcli's TF-IDF baseline"} | baselines | {"Mean": mean(baselines.values())})
     accuracies = [*sets, "Mean"]
     formats = dict.fromkeys(accuracies, "{:.1f}") | {time_title: "{:.0f}"}
     return {"formats": formats, "bold_highest": accuracies, "rows": rows}
@@ -219,7 +229,7 @@ def compare(options: argparse.Namespace) -> None:
 
     out = options.out or Path(__file__).parent / "results" / f"few-labels-{options.size}.json"
     hardware = Hardware(options.device, "fp32").describe()
-    method = {"size": options.size, "test_rows": options.test_rows, "hardware": hardware, "published_with": __version__}
+    method = {"size": options.size, "test_rows": options.test_rows}
     stored = read_json(out) if out.exists() else method | {"scores": {}}
     if changed := [key for key in method if stored.get(key) != method[key]]:
         sys.exit(f"{out} was measured with another {changed[0]}. Delete it, or name another file with --out.")
@@ -230,15 +240,15 @@ def compare(options: argparse.Namespace) -> None:
     scores = stored["scores"]
     for folder in folders:
         for tool in options.tools:
-            if folder.name in scores.get(tool, {}):
+            if folder.name in scores.get(tool, {}) and not options.again:
                 continue
             if tool in PACKAGES and not importlib.util.find_spec(PACKAGES[tool]):
                 print(f"{tool} is left out: pip install {PACKAGES[tool]}", file=sys.stderr)
                 continue
             score = measure(tool, folder, options)
             print(f"{folder.name}, {tool}: {score['accuracy']:.1f} in {score['seconds']:.0f} s", flush=True)
-            scores.setdefault(tool, {})[folder.name] = score
-            write_json(out, method | table(scores, options.device) | {"scores": scores})
+            scores.setdefault(tool, {})[folder.name] = score | {"hardware": hardware, "published_with": __version__}
+            write_json(out, stored | table(scores, options.device) | {"scores": scores})
 
 
 def main() -> None:
@@ -248,6 +258,7 @@ def main() -> None:
     parser.add_argument("--test-rows", type=int, default=400)
     parser.add_argument("--sets", nargs="+", help="default: all")
     parser.add_argument("--tools", nargs="+", choices=list(TITLES), default=["gptcli", *PEERS])
+    parser.add_argument("--again", action="store_true", help="replace the stored scores of these tools")
     parser.add_argument("--language-model", default="HuggingFaceTB/SmolLM2-135M", help="for the tool no-labels")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--out", type=Path, help="default: benchmarks/results/few-labels-SIZE.json")

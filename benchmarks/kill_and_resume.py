@@ -32,7 +32,7 @@ COMMANDS = {
     "ablate": f"ablate study.yaml --corpus corpus.txt {SHAPE} --steps 6",
 }
 STUDY = "tasks: [task.csv]\nvary: {lm_coef: [0, 0.5]}\n"
-IMPORTS = ["gptcli.api", "gptcli.cli.app", "gptcli.scoring.metrics", "matplotlib.figure", "torch._dynamo", "peft"]
+IMPORTS = ["gptcli.api", "gptcli.cli.app", "sklearn.metrics", "matplotlib.figure", "torch._dynamo", "peft"]
 
 
 def child(words: list[str], afresh: bool, cache: str, started: Event) -> None:

@@ -110,7 +110,38 @@ def finetuning(options: argparse.Namespace) -> dict[str, Update]:
             labels = torch.tensor([examples[number].label for number in some])
             yield loss_of(*(tensor.to(options.device) for tensor in (ids, mask, labels))) * len(some) / len(numbers)
 
-    trainer = Trainer(nn.ModuleList([lm, head]), options)
+    return by_micro_batch(Trainer(nn.ModuleList([lm, head]), options), losses, options)
+
+
+def classifier(options: argparse.Namespace) -> dict[str, Update]:
+    """The default classifier: the same prompt, kept layers and LoRA layers as the gptcli run `options.run`."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    run = find_model(options.run)
+    settings, examples = run.run.settings, run.examples().examples["train"]
+    inputs = Inputs(examples, "classification", run.tokenizer, run.max_length)
+    shape = {"num_hidden_layers": settings["keep_layers"], "use_cache": False, "dtype": torch.float32}
+    model = hf.AutoModel.from_pretrained(find_model(run.run.inputs.model).folder, **shape)
+    linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    tuned = [name for name in linear if int(name.split(".")[1]) >= settings["freeze_layers"]]
+    inject_adapter_in_model(LoraConfig(r=settings["lora"], target_modules=tuned), model)
+    head = nn.Linear(model.config.hidden_size, len(run.task.labels), bias=False)
+
+    def losses(size: int, step: int) -> Iterator[Tensor]:
+        numbers = epoch_order(len(examples), 0, 0).reshape(options.steps, -1)[step].tolist()
+        numbers.sort(key=lambda number: len(inputs.sequences(number)[0]))
+        for start in range(0, len(numbers), size):
+            some = numbers[start : start + size]
+            sequences = [torch.from_numpy(inputs.sequences(number)[0]) for number in some]
+            hidden = model(pad_sequence(sequences, True).to(options.device)).last_hidden_state  # padded on the right
+            scores = head(hidden[torch.arange(len(some)), [len(ids) - 1 for ids in sequences]])
+            labels = torch.tensor([examples[number].label for number in some], device=options.device)
+            yield F.cross_entropy(scores, labels) * len(some) / len(numbers)
+
+    return by_micro_batch(Trainer(nn.ModuleList([model, head]), options), losses, options)
+
+
+def by_micro_batch(trainer: Trainer, losses: Callable, options: argparse.Namespace) -> dict[str, Update]:
     sizes = [int(options.variant)] if options.variant else [options.batch_size // parts for parts in (4, 2, 1)]
     variants = {str(size): partial(trainer.update, partial(losses, size)) for size in sizes}
     variants[str(sizes[0])](0)  # to warm up
@@ -119,7 +150,7 @@ def finetuning(options: argparse.Namespace) -> dict[str, Update]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("task", "data", "model", "variant", "precision", "device"):
+    for name in ("task", "data", "model", "run", "variant", "precision", "device"):
         parser.add_argument(f"--{name}")
     for name in ("steps", "batch-size", "lora"):
         parser.add_argument(f"--{name}", type=int)
@@ -129,7 +160,7 @@ def main() -> None:
     if options.device == "cuda":
         torch.set_float32_matmul_precision("high")
 
-    variants = finetuning(options) if options.task else pretraining(options)
+    variants = (classifier if options.run else finetuning if options.task else pretraining)(options)
     variant = options.variant or min(variants, key=lambda name: variants[name](1))
     update, seconds = variants[variant], 0.0
     for step in range(1, options.steps):

@@ -49,6 +49,7 @@ WORK = {
     "mrpc": Work("Fine-tune distilgpt2 on MRPC, batch 16", 16, 3, task="mrpc", model=GPT2),
     "smollm2": Work("Fine-tune SmolLM2 on SST-2", 32, 4, task="sst2", model=SMOL),
     "lora": Work("Fine-tune SmolLM2 on SST-2, LoRA of rank 8", 32, 4, task="sst2", model=SMOL, lora=8),
+    "classifier": Work("Train the default classifier on SST-2's sentences", 16, 4),
     "predict": Work("`predict` with the default classifier", 32, 4),
     "paper": Work("Pretrain `paper`, batch 4", 4, 3, preset="paper"),
     "paper64": Work("Pretrain `paper`", 64, 2, preset="paper"),
@@ -56,7 +57,7 @@ WORK = {
     "story_cloze": Work("Fine-tune distilgpt2 on Story Cloze", 32, 3, task="story_cloze", model=GPT2),
     "race": Work("Fine-tune distilgpt2 on RACE, batch 4", 4, 3, task="race", model=GPT2),
 }
-USUAL_WORK = ["small", "auto", "sst2", "mrpc", "smollm2", "lora", "predict"]
+USUAL_WORK = ["small", "auto", "sst2", "mrpc", "smollm2", "lora", "classifier", "predict"]
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ class Bench:
     def gptcli(self, *words: object) -> None:
         measure(*GPTCLI, *words, env=self.env)
 
+    def labelled_files(self, count: int) -> list[object]:
+        """Write `count` of SST-2's sentences to train on and one to score, and return the flags that name them."""
+        sample = TaskData.locate(find_task("sst2"), self.options.data).split("dev", count + 1).examples
+        rows = [{"text": example.texts[0], "label": ["bad", "good"][example.label]} for example in sample]
+        for name, some in {"train": rows[1:], "dev": rows[:1]}.items():
+            (self.scratch / f"{name}.json").write_text(json.dumps(some))
+        return ["--train", self.scratch / "train.json", "--dev", self.scratch / "dev.json", "--set", "ngrams=false"]
+
     def training(self, name: str, variant: str | None) -> Round:
         work, folder, exported = WORK[name], self.scratch / name, self.scratch / f"{name}-exported"
         shared = ["--steps", self.steps(work), "--batch-size", work.batch_size]
@@ -95,6 +104,9 @@ class Bench:
             command = ["pretrain", self.options.corpus, "--preset", work.preset]
             settings = ["val_share=0.005", *work.settings.split()]
             peer_flags = ["--model", exported]
+        elif not work.task:
+            command, settings = ["finetune", *self.labelled_files(self.steps(work) * work.batch_size)], []
+            peer_flags = ["--run", folder]
         else:
             shared += ["--task", work.task, "--data", self.options.data, "--model", self.options.model or work.model]
             shared += ["--lora", work.lora] if work.lora else []
@@ -115,7 +127,10 @@ class Bench:
         tokens = [json.loads(line)["tokens"] for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
         timed_examples = (self.steps(work) - 1) * work.batch_size  # the first update is not timed
         length = (max(tokens) - min(tokens)) / timed_examples
-        passes = 2 if work.lora else 3  # frozen weights get no gradient
+        passes, tuned = 2 if record["settings"].get("lora") else 3, 1.0  # frozen weights get no gradient
+        if frozen := record["settings"].get("freeze_layers"):  # their output is computed once, before the first step
+            tuned -= frozen / record["settings"]["keep_layers"]
+        flops = forward_flops(GptcliConfig.from_pretrained(folder), length, bool(record["settings"].get("lm_coef", 1)))
         return Round(
             model=record["inputs"].get("model"),
             speed=timed_examples / record["training_seconds"],
@@ -124,19 +139,17 @@ class Bench:
             peer_peak_bytes=peer["peak_gpu_bytes"] or theirs.peak_bytes,
             peer_variant=peer["variant"],
             tokens_per_example=length,
-            flops_per_example=passes * length * forward_flops(GptcliConfig.from_pretrained(folder), length, True),
+            flops_per_example=passes * tuned * length * flops,
         )
 
     def scoring(self, name: str, variant: str | None) -> Round:
         work, folder, exported = WORK[name], self.scratch / name, self.scratch / f"{name}-exported"
-        texts, labelled = self.scratch / "texts.json", self.scratch / "labelled.json"
+        texts = self.scratch / "texts.json"
         if not exported.exists():
             sample = TaskData.locate(find_task("sst2"), self.options.data).split("dev", self.steps(work) * 32).examples
             texts.write_text(json.dumps([example.texts[0] for example in sample]))
-            rows = [{"text": example.texts[0], "label": ["bad", "good"][example.label]} for example in sample[:24]]
-            labelled.write_text(json.dumps(rows))
             model = ["--model", self.options.model] if self.options.model else []
-            self.gptcli("finetune", "--train", labelled, *model, "--steps", 1, "--out", folder)
+            self.gptcli("finetune", *self.labelled_files(24), *model, "--steps", 1, "--out", folder)
             self.gptcli("export", folder, "--out", exported)
 
         script, shared = [sys.executable, HERE / "scoring.py"], [texts, self.device, self.precision]
@@ -163,13 +176,13 @@ def table_row(work: Work, rounds: list[Round], peak_flops: float) -> dict[str, o
 
     speed, ratios = median("speed"), [one.speed / one.peer_speed for one in rounds]
     peer_bytes = min(one.peer_peak_bytes for one in rounds)  # the first round also tries its slower variants
-    in_words = f"{speed * median('tokens_per_example'):,.0f} tokens" if work.preset else f"{speed:.3g} examples"
+    per_second = f"{speed * median('tokens_per_example'):,.0f} tokens" if work.preset else f"{speed:.3g} examples"
     return {
         "Work": work.title,
-        "gptcli, per second": in_words,
-        "Times the peer (range)": [statistics.median(ratios), min(ratios), max(ratios)],
-        "Share of peak": speed * median("flops_per_example") / peak_flops,
-        "Memory, GB: gptcli / peer": [median("peak_bytes") / 1e9, peer_bytes / 1e9],
+        "gptcli, per second": per_second,
+        "Speed-up over Transformers (range)": [statistics.median(ratios), min(ratios), max(ratios)],
+        "Fraction of peak": speed * median("flops_per_example") / peak_flops,
+        "Memory, GB: gptcli / Transformers": [median("peak_bytes") / 1e9, peer_bytes / 1e9],
     }
 
 
@@ -183,9 +196,9 @@ def report(bench: Bench, found: dict[str, list[Round]], peak_flops: float, round
         "versions": {name: version(name) for name in ("gptcli", "torch", "transformers", "peft")},
         "options": {key: getattr(bench.options, key) for key in ("model", "steps", "compile_peer")},
         "formats": {
-            "Times the peer (range)": "**{:.2f}** ({:.2f} to {:.2f})",
-            "Share of peak": "{:.0%}",
-            "Memory, GB: gptcli / peer": "{:.2f} / {:.2f}",
+            "Speed-up over Transformers (range)": "**{:.2f}** ({:.2f} to {:.2f})",
+            "Fraction of peak": "{:.0%}",
+            "Memory, GB: gptcli / Transformers": "{:.2f} / {:.2f}",
         },
         "rows": [table_row(WORK[name], found[name], peak_flops) for name in found],
         "rounds": {name: list(map(asdict, found[name])) for name in found},
@@ -225,8 +238,8 @@ def main() -> None:
             options.out.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     print(result["caption"])
     for row in result["rows"]:
-        ratio = result["formats"]["Times the peer (range)"].format(*row["Times the peer (range)"]).replace("*", "")
-        print(f"{row['Work']}: {ratio} times the peer, at {row['Share of peak']:.0%} of peak")
+        ratio = row["Speed-up over Transformers (range)"][0]
+        print(f"{row['Work']}: {ratio:.2f} times as fast as Transformers, at {row['Fraction of peak']:.0%} of peak")
 
 
 if __name__ == "__main__":
