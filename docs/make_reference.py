@@ -6,17 +6,24 @@ from typing import Any
 
 from typer.main import get_command
 
+from gptcli.classifier.recipe import RECIPE
 from gptcli.cli.app import app
 from gptcli.records import Record
-from gptcli.settings import Execution, FinetuneSettings, PretrainSettings, Training
+from gptcli.settings import PROMPT_MODEL, Execution, FinetuneSettings, PretrainSettings, Training
 
 _GENERATED = "<!-- Written by `make docs`. Edit the code, not this page. -->"
 _COMMANDS = """Progress and errors go to standard error, results to standard output. A mistake exits with 2,
 a failed run with 1, and a signal with 128 plus its number.
 `gptcli --install-completion` sets up shell completion. [python.md](python.md#results) lists the fields of `--json`."""
-_SETTINGS = """A recipe's `settings` come first, then `--set key=value`, then named flags. `null` unsets a value, and a
-list is written with commas. Defaults below are the paper's; `gptcli recipes show NAME` prints a recipe's.
-A run *is* its training settings, data and starting weights. Execution settings may change between tries."""
+_SETTINGS = """Change a setting with `--set key=value`. A named flag such as `--lr` wins over `--set`, and both win
+over a recipe's `settings`. Write `none` to unset a value, and write a list with commas. The defaults are the paper's,
+unless a preset, a task's recipe or the method gives its own.
+
+The training settings, the data and the base model together identify a run: a folder is resumed only if they all match.
+The execution settings say only how the run is carried out, and may change when you resume it."""
+_METHODS = """`finetune --task` uses the `paper` method, and `finetune --train` the `prompt` method. This table has the
+settings in which they differ when they classify one text. The prompt method's values come from
+[its recipe](../recipes/methods/prompt.yaml)."""
 
 
 def _commands(command: Any, path: str) -> Iterator[str]:
@@ -50,8 +57,25 @@ def _settings(title: str, kind: type[Record], known: type[Record] = Record) -> s
     return f"## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(rows)
 
 
+def _methods() -> str:
+    common = RECIPE.settings | {"class_weight": "rare"}
+    small = common | RECIPE.small_model_settings
+    kept = RECIPE.models[PROMPT_MODEL].keep_layers["classification"]
+    large = common | RECIPE.large_model_settings | RECIPE.lora_settings | {"merge_lora": True, "ngrams": True}
+    large |= {"keep_layers": kept, "freeze_layers": kept - RECIPE.tuned_layers, "temperature": RECIPE.temperature}
+    paper = FinetuneSettings().model_dump()
+    rows = []
+    for key in large:
+        cells = [(paper | method)[key] for method in ({}, large, small)]
+        rows.append(f"| `{key}` | " + " | ".join("" if cell is None else str(cell).lower() for cell in cells) + " |")
+    size = f"{RECIPE.min_parameters // 10**6}M"
+    header = f"| Key | `paper` | `prompt`, on SmolLM2-135M | `prompt`, under {size} parameters |\n|---|---|---|---|\n"
+    return f"## The two fine-tuning methods\n\n{_METHODS}\n\n{header}" + "\n".join(rows)
+
+
 def pages() -> dict[str, str]:
     settings = [
+        _methods(),
         _settings("Training", Training),
         _settings("Pretraining", PretrainSettings, Training),
         _settings("Fine-tuning", FinetuneSettings, Training),

@@ -9,6 +9,7 @@ The columns in `bold_highest` show their winner, and a `caption` follows the tab
 import json
 import re
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import yaml
@@ -20,7 +21,8 @@ Row = dict[str, str]
 
 _BLOCK = re.compile(r"^(<!-- results: (\S+) -->\n).*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 _METRICS = {"accuracy": "Accuracy", "f1": "F1", "matthews_correlation": "Matthews", "pearson": "Pearson"}
-_TASKS = ["story_cloze", "sst2", "stsb", "mrpc", "race", "scitail", "snli", "cola", "rte", "qnli", "qqp"]
+_TASKS = ["story_cloze", "sst2", "stsb", "mrpc", "race", "rte", "cola"]
+_SAMPLED_TASKS = ["scitail", "snli", "mnli", "qnli", "qqp"]  # whose whole training sets were not at hand
 _ABLATIONS = {"no-pretraining": "no_pretraining", "no-auxiliary-loss": "no_auxiliary_lm"}  # as table5.yaml names them
 
 
@@ -38,34 +40,57 @@ def _headline(metrics: dict[str, float]) -> float:
     return 100 * next(iter(metrics.values()))
 
 
+def _scores_on(runs: list[dict[str, Any]], split: str) -> list[dict[str, Any]]:
+    scores = [score for run in runs for score in [run["result"], *run["result"].get("other_splits", [])]]
+    return [score for score in scores if score["split"] == split]
+
+
+def _spread(scores: list[dict[str, Any]]) -> tuple[float, str]:
+    """Return the mean score, with the range of several runs or the 95% interval of one."""
+    values = [_headline(score["metrics"]) for score in scores]
+    if len(values) > 1:
+        return mean(values), f"{min(values):.1f} to {max(values):.1f} over {len(values)} runs"
+    low, high = scores[0]["interval"]
+    return values[0], f"{100 * low:.1f} to {100 * high:.1f}"
+
+
+def _task_row(task: str, results: Results, kinds: str) -> Row:
+    """Every run of the task counts. The score is that on test where any run has one."""
+    recipe = yaml.safe_load((ROOT / f"recipes/tasks/{task}.yaml").read_bytes())
+    row = {"Task": recipe["title"], "Metric": _METRICS[recipe["metrics"][0]]}
+    row["Paper, on test"] = f"{_headline(recipe['paper']):.1f}"
+    runs = [run for name, run in results.items() if re.fullmatch(rf"{task}-({kinds})", name)]
+    if not runs:
+        return row | {"gptcli": "not run"}
+    on_test, on_dev = _scores_on(runs, "test"), _scores_on(runs, "dev")
+    scores, (value, spread) = on_test or on_dev, _spread(on_test or on_dev)
+    row |= {"gptcli": f"**{value:.1f}**", "95% interval, or range": spread}
+    row["Scored on"] = f"{scores[0]['split']}, {scores[0]['examples']:,}"
+    if on_test and on_dev:
+        value, spread = _spread(on_dev)
+        row["On dev"] = f"{value:.1f} ({spread})" if len(on_dev) > 1 else f"{value:.1f}"
+    row["Training rows"] = "all"
+    if task in _SAMPLED_TASKS:
+        row["Training rows"] = f"{runs[0]['result']['train_examples']:,} of {recipe['published_sizes']['train']:,}"
+    if "stopped_at_step" in runs[0]:
+        row["Training rows"] = f"all, stopped at {runs[0]['stopped_at_step'] / runs[0]['steps']:.0%}"
+    machines = dict.fromkeys(f"{run['hardware']['name']}, {run['hardware']['precision']}" for run in runs)
+    return row | {"Run on": "; ".join(machines)}
+
+
 def _paper_scores(results: Results) -> list[Row]:
-    """A score that was published first stands, whatever a later run of that task gives."""
-    rows = []
-    for task in _TASKS:
-        if run := results.get(f"{task}-first") or results.get(f"{task}-full") or results.get(f"{task}-stopped"):
-            score = _score(run, "test", "dev")
-            low, high = score["interval"]
-            row = {"Task": run["task"]["title"], "Metric": _METRICS[next(iter(score["metrics"]))]}
-            if "stopped_at_step" in run:
-                row["Task"] += f", stopped {run['stopped_at_step'] / run['steps']:.0%} through training"
-            row["Paper, on test"] = f"{_headline(score['paper']):.1f}"
-            row["gptcli"] = f"**{_headline(score['metrics']):.1f}**"
-            row["95% interval"] = f"{100 * low:.1f} to {100 * high:.1f}"
-            row["Scored on"] = f"{score['split']}, {score['examples']:,}"
-            has_dev = score is not run["result"]
-            row["On dev"] = f"{_headline(run['result']['metrics']):.1f}" if has_dev else ""
-            row["Run on"] = f"{run['hardware']['name']}, {run['hardware']['precision']}"
-            row["Per-example scores"] = "kept" if run["per_example_scores"] else "not kept"
-            rows.append(row)
-    return rows
+    whole = [_task_row(task, results, r"first|full|stopped|repeat-\d+") for task in _TASKS]
+    sampled = [_task_row(task, results, "sample") for task in _SAMPLED_TASKS]
+    return [*whole, {"Task": "*From a sample, so not comparable:*"}, *sampled]
 
 
 def _only(columns: list[str], rows: list[Row]) -> list[Row]:
-    return [{column: row[column] for column in columns} for row in rows]
+    return [{column: row.get(column, "") for column in columns} for row in rows]
 
 
 def _short_paper_scores(results: Results) -> list[Row]:
-    return _only(["Task", "Paper, on test", "gptcli", "95% interval", "Scored on"], _paper_scores(results))
+    columns = ["Task", "Paper, on test", "gptcli", "95% interval, or range", "Scored on", "Training rows"]
+    return _only(columns, _paper_scores(results))
 
 
 def _gain(difference: dict[str, Any]) -> str:
@@ -78,7 +103,7 @@ def _table5(results: Results) -> list[Row]:
     papers = {variant["name"]: variant["paper"] for variant in study["variants"]}
     rows = []
     for ablation, variant in _ABLATIONS.items():
-        for task in _TASKS:
+        for task in ("stsb", "mrpc", "cola", "rte"):
             names = [f"{task}-full", f"{task}-{ablation}", f"{task}-{ablation}.difference"]
             if not all(name in results for name in names):
                 continue
@@ -119,18 +144,18 @@ def _few_labels_confidence(results: Results) -> list[Row]:
     """Pool the five sets' bins of confidence."""
     scores = results.get("few-labels-400", {}).get("scores", {}).get("gptcli", {})
     bins = [one for score in scores.values() for one in score["confidence_bins"]]
-    rows = [{"Confidence": title} for title in ("Rows", "Its mean", "Right")]
+    rows = [{"Confidence": title} for title in ("Rows", "Mean confidence", "Accuracy")]
     for low, high in sorted({(one["low"], one["high"]) for one in bins}):
         alike = [one for one in bins if one["low"] == low]
         count = sum(one["examples"] for one in alike)
         means = [sum(one[key] * one["examples"] for one in alike) / count for key in ("confidence", "accuracy")]
-        for row, cell in zip(rows, [f"{count:,}", *(f"{mean:.2f}" for mean in means)], strict=True):
+        for row, cell in zip(rows, [f"{count:,}", *(f"{value:.2f}" for value in means)], strict=True):
             row[f"{low:g} to {high:g}"] = cell
     return rows if bins else []
 
 
 def _short_speed(results: Results) -> list[Row]:
-    return _only(["Work", "Times the peer (range)"], _rows_of_file(results.get("speed", {})))
+    return _only(["Work", "Speed-up over Transformers (range)"], _rows_of_file(results.get("speed", {})))
 
 
 _TABLES = {
