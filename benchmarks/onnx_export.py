@@ -33,13 +33,13 @@ LOADERS = {
     "onnx": """
 from classifier import Classifier
 model = Classifier(".", threads=1)
-predict = lambda text: model.predict(text)[0]["prediction"]
+predict = lambda text: model.predict(text)[0]
 """,
     "transformers": """
 import torch, transformers
 torch.set_num_threads(1)
 model = transformers.pipeline("text-classification", model=".", device="cpu")
-predict = lambda text: model(text, truncation=True)[0]["label"]
+predict = lambda text: {"prediction": model(text, truncation=True)[0]["label"]}
 """,
 }
 TIMER = """
@@ -47,8 +47,8 @@ import json, sys, time
 texts = json.load(sys.stdin)
 predict(texts[0])
 start = time.perf_counter()
-labels = [predict(text) for text in texts]
-print(json.dumps({"labels": labels, "ms": 1000 * (time.perf_counter() - start) / len(texts)}))
+rows = [predict(text) for text in texts]
+print(json.dumps({"rows": rows, "ms": 1000 * (time.perf_counter() - start) / len(texts)}))
 """
 OPENER = build_opener(ProxyHandler({}))
 
@@ -96,21 +96,26 @@ def measure(run: Path, texts: list[str], scratch: Path) -> dict[str, Any]:
     subprocess.run([pythons["onnx"], "-m", "pip", "install", "-qr", scratch / "onnx/requirements.txt"], check=True)
     sizes = {name: sum(file.stat().st_size for file in (scratch / name).iterdir()) / 1e6 for name in pythons}
 
-    expected = [row["prediction"] for row in api.load(run, precision="fp32").predict(texts)]
-    labels = {name: one_at_a_time(python, scratch / name, texts)["labels"] for name, python in pythons.items()}
+    expected = api.predict(run, text=texts, precision="fp32").predictions
+    found = {name: one_at_a_time(python, scratch / name, texts)["rows"] for name, python in pythons.items()}
+
+    def changed(name: str, column: str) -> str:
+        count = sum(ours[column] != theirs[column] for ours, theirs in zip(found[name], expected, strict=True))
+        return f"{count} of {len(texts)}"
+
     rounds = [
         {name: one_at_a_time(python, scratch / name, texts[:TIMED_TEXTS])["ms"] for name, python in pythons.items()}
         for _ in range(ROUNDS)
     ]
     with serving(pythons["onnx"], scratch / "onnx") as url:
-        server = under_load(url, texts, labels["onnx"])
+        server = under_load(url, texts, [row["prediction"] for row in found["onnx"]])
 
     rows = []
     for name, title in {"transformers": "Transformers, fp32", "onnx": "ONNX, 8 bits"}.items():
         row = {"Export": title, "MB": sizes[name], "Milliseconds for one text": median(one[name] for one in rounds)}
         row["Speed-up"] = median(one["transformers"] / one[name] for one in rounds)
-        changed = sum(a != b for a, b in zip(labels[name], expected, strict=True))
-        rows.append(row | {"Predictions changed": f"{changed} of {len(texts)}"})
+        row["Predictions changed"] = changed(name, "prediction")
+        rows.append(row | {"Out-of-scope flags changed": changed(name, "out_of_scope") if name == "onnx" else None})
     caption = (
         f"Times are the median of {ROUNDS} rounds on one thread. With {CLIENTS} clients at once, the server "
         f"on one thread answered {server['per_second']:.0f} requests a second, "
