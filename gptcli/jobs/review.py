@@ -155,7 +155,8 @@ def _write(out: Path, table: Table, schema: Schema, added: dict[int, list[object
     own = [name for name in table.columns if name not in added_review_columns(table.columns).values()]
     own += [] if table.has_column(schema.label_column) else [schema.label_column]
     total = 0
-    with write_table(out, [*own, *(free_name(name, own) for name in REVIEW_COLUMNS)]) as write:
+    # A spreadsheet that saves CSV with semicolons cannot open it with commas.
+    with write_table(out, [*own, *(free_name(name, own) for name in REVIEW_COLUMNS)], table.separator) as write:
         for total, row in enumerate(table.rows(), 1):
             write([*map(row.cells.get, own), *added.get(total - 1, [None] * 3)])
     return total

@@ -1,5 +1,8 @@
 """gptcli review"""
 
+import csv
+from pathlib import Path
+
 import pytest
 
 from gptcli import api
@@ -62,6 +65,15 @@ def test_wrong_labels_are_marked_and_a_reviewed_sheet_trains(pretrained):
     trained = run_json("finetune", "--train", "out.csv", "--model", pretrained, "--steps", 1)
     assert (trained["unlabelled"], trained["train_examples"] + trained["examples"]) == (20, 100)
     assert [one["label"] for one in trained["classes"]] == ["Bad", "Good"]
+
+
+def test_a_sheet_with_semicolons_keeps_them(pretrained):
+    _, rows = sheet(30, 20)
+    Path("sheet.csv").write_text("text;label;price\n" + "".join(f"{row['text']};{row['label']};1,5\n" for row in rows))
+    run("review", "sheet.csv", "--model", pretrained, "--out", "out.csv")
+    with open("out.csv", newline="") as file:
+        written = list(csv.DictReader(file, delimiter=";"))
+    assert [(row["text"], row["price"]) for row in written] == [(row["text"], "1,5") for row in rows]
 
 
 def test_labels_name_classes_without_rows_and_a_column_of_the_sheet_keeps_its_name(pretrained):

@@ -48,7 +48,7 @@ def test_one_varied_number_is_drawn_and_each_row_is_set_against_the_first(pretra
     assert bars.get_segments()[0][:, 1] / 100 == pytest.approx(first["interval"], abs=1e-3)
 
     assert "(mine.png)" in report() and "max_examples=150, epochs=6" in report() and "8000" not in report()
-    assert f"| *Bag of words* | *{100 * first['bag_of_words']['accuracy']:.1f}* |" in report()
+    assert f"| *TF-IDF baseline* | *{100 * first['bag_of_words']['accuracy']:.1f}* |" in report()
     own = json.loads((pretrained / "run.json").read_text())["result"]
     assert (first["parameters"], first["held_out_loss"]) == (own["parameters"], own["val_loss"])
     assert f"| Every variant | {own['parameters']:,} | {own['val_loss']:.3f} |" in report()

@@ -129,7 +129,7 @@ def _draw_panels(figure: Any, scores: StudyScores, lines: Lines, x_label: str, r
             _add_relative_axis(axes, metric.scale * baseline, metric.scale * task.zero_shot.ceiling)
         words = {value for variant in scores.study.variants if (value := columns[0].bag_of_words(variant)) is not None}
         if len(words) == 1:  # otherwise it depends on the setting, and the table has each value
-            axes.axhline(metric.scale * words.pop(), color="grey", linestyle="--", label="Bag of words")
+            axes.axhline(metric.scale * words.pop(), color="grey", linestyle="--", label="TF-IDF baseline")
         axes.set(title=f"{columns[0].title} ({columns[0].scored_on})", xlabel=x_label)
         axes.set_ylabel(f"{metric.title}{' (%)' if metric.is_fraction else ''}")
     legend = {one.get_label(): one for axes in figure.axes for one in axes.get_legend_handles_labels()[0]}

@@ -134,7 +134,7 @@ class StudyScores:
                 muted.append(len(rows))
                 rows.append([title, format_metric("", average), *cells] if has_average else [title, *cells])
 
-        # The bag of words learns from a variant's own training examples, so variants may each have their own.
+        # The TF-IDF baseline learns from a variant's own training examples, so variants may each have their own.
         words = {v.name: [column.bag_of_words(v) for column in columns] for v in self.study.variants}
         known = [[value for value in values if value is not None] for values in zip(*words.values(), strict=True)]
         words_differ = any(len(set(values)) > 1 for values in known)
@@ -143,9 +143,9 @@ class StudyScores:
             rows.append([title, *([self.average(variant, step).text()] if has_average else []), *cells])
             reference("in the paper (test)", [column.paper(variant) for column in columns], self.paper_average(variant))
             if words_differ:
-                reference("bag of words", words[variant.name], None)
+                reference("TF-IDF baseline", words[variant.name], None)
         if not words_differ:
-            reference("Bag of words", [values[0] if values else None for values in known], None)
+            reference("TF-IDF baseline", [values[0] if values else None for values in known], None)
         average = mean_of_all([column.baseline for column in self.averaged_columns()])
         reference(self.baseline_name(self.tasks), [column.baseline for column in columns], average)
         header = ["", "Average"] if has_average else [""]
