@@ -29,7 +29,9 @@ from gptcli.system.files import write_json, write_text
 
 ONNX_FILES: tuple[str, ...] = ("model.onnx", "model.onnx.data", "classifier.json", "tokenizer.json", "README.md")
 ONNX_FILES += ("classifier.py", "serve.py", "requirements.txt", "ngrams.py", ngrams.NGRAMS_FILE)
-_REQUIREMENTS = "fastapi>=0.115\nnumpy>=2\nonnxruntime>=1.23\ntokenizers>=0.22\nuvicorn>=0.30\n"
+# An export may be installed years later, so each package has an upper bound.
+_REQUIREMENTS = "fastapi>=0.115,<1\nnumpy>=2,<3\nonnxruntime>=1.23,<2\npydantic>=2.9,<3\n"
+_REQUIREMENTS += "tokenizers>=0.23.3,<0.24\nuvicorn>=0.30,<1\n"
 
 
 def check_onnx(stored: StoredModel) -> None:

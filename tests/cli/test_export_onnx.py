@@ -3,9 +3,12 @@
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from gptcli import api
 from tests.onnx_server import serving
@@ -76,6 +79,14 @@ def test_the_default_is_in_8_bits_and_needs_neither_torch_nor_gptcli(classifier,
     assert run_python("-B", "-c", program, env={"PYTHONPATH": str(exported)}).stdout == "['Good', 'Bad']\n"
     published = b"".join(path.read_bytes() for path in exported.iterdir())
     assert not any(name.encode() in published for name in (str(classifier.parent), "reviews.csv", sys.prefix))
+
+
+def test_the_requirements_admit_the_tested_versions_and_no_later_major_one(exported):
+    requirements = list(map(Requirement, (exported / "requirements.txt").read_text().split()))
+    assert {one.name for one in requirements} >= {"tokenizers", "onnxruntime"}
+    for one in requirements:
+        tested = Version(version(one.name))
+        assert tested in one.specifier and f"{tested.major + 1}.0" not in one.specifier
 
 
 def test_what_cannot_be_exported_is_refused(pretrained, classifier, exported, monkeypatch):
