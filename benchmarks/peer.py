@@ -157,6 +157,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     keep_freed_memory()  # gptcli's allocator settings, which any program could use
+    # Without this, subnormal gradients make some updates four times as slow on a Xeon. Later threads inherit it.
+    torch.set_flush_denormal(True)
     if options.device == "cuda":
         torch.set_float32_matmul_precision("high")
 

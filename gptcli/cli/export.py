@@ -25,5 +25,5 @@ def run(flags: o.Flags) -> Output:
     result = export(**flags)
     lines = [f"Exported to {result.out}, as {result.architecture}. Its README.md shows how to use it."]
     if result.compared:
-        lines.append(f"Compared with the run on {result.compared:,} rows, {result.changed:,} predictions changed.")
+        lines.append(f"Compared with the run, {result.changed:,} of {result.compared:,} predictions changed.")
     return Output(result, [*lines, f"Uploaded to {result.url}"] if result.url else lines)
