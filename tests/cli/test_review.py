@@ -71,7 +71,7 @@ def test_a_sheet_with_semicolons_keeps_them(pretrained):
     _, rows = sheet(30, 20)
     Path("sheet.csv").write_text("text;label;price\n" + "".join(f"{row['text']};{row['label']};1,5\n" for row in rows))
     run("review", "sheet.csv", "--model", pretrained, "--out", "out.csv")
-    with open("out.csv", newline="") as file:
+    with Path("out.csv").open(newline="") as file:
         written = list(csv.DictReader(file, delimiter=";"))
     assert [(row["text"], row["price"]) for row in written] == [(row["text"], "1,5") for row in rows]
 
