@@ -69,7 +69,7 @@ def test_the_table_of_thresholds_is_what_eval_and_predict_then_do(pretrained):
 
 def test_with_many_classes_a_less_confident_prediction_is_empty_and_counted(pretrained):
     file = write_rows("a.csv", task_rows("entailment", 40))
-    api.finetune(train=file, model=pretrained, steps=3, lr=3e-3)
+    api.finetune(train=file, model=pretrained, steps=3)  # a high rate would round every confidence to 1
     longer = [row | {"premise": f"{row['premise']} {row['premise']}"} for row in task_rows("entailment", 40)]
     file = write_rows("unseen.csv", longer)
     rows = api.predict("runs/a", file).predictions
