@@ -3,7 +3,7 @@
 #
 #     benchmarks/paper_runs.sh DATA [ROW...]
 #
-# A row is TASK-full, TASK-no-pretraining, TASK-no-auxiliary-loss or TASK-layers-K. TASK-sample trains on at most 3,000
+# A row is TASK-full, TASK-no-pretraining, TASK-no-auxiliary-loss or TASK-layers-K. TASK-sample trains on at most 2,000
 # rows, and TASK-repeat-N is another run of TASK-full. As each row ends, it is kept in benchmarks/results, and a row that
 # is there is skipped. The last row, `differences`, pairs each ablation with its TASK-full.
 # It uses one thread, so start it once for each core, with other rows.
@@ -23,7 +23,7 @@ finetune() {
     local row=$1 task=${1%%-*} variant=${1#*-} flags=()
     case $variant in
         full | repeat-*) ;;
-        sample) flags+=(--max-train-examples 3000) ;;
+        sample) flags+=(--max-train-examples 2000) ;;
         no-pretraining) flags+=(--set pretrained=false) ;;
         no-auxiliary-loss) flags+=(--lm-coef 0) ;;
         layers-*) flags+=(--transfer-layers "${variant#layers-}") ;;
