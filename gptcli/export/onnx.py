@@ -36,7 +36,7 @@ _REQUIREMENTS += "tokenizers>=0.23.3,<0.24\nuvicorn>=0.30,<1\n"
 
 def check_onnx(stored: StoredModel) -> None:
     if not all(map(find_spec, ("onnx", "onnx_ir", "onnxruntime"))):
-        raise UsageError("--onnx needs ONNX. To install it, run this in gptcli's folder: pip install '.[onnx]'")
+        raise UsageError("--onnx needs three more packages. To install them: pip install onnx onnx-ir onnxruntime")
     if stored.task.format == "multiple-choice":
         raise UsageError(f"{stored.name} chooses among answers, which --onnx does not cover. Use `gptcli predict`.")
 

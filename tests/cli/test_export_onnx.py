@@ -96,7 +96,7 @@ def test_what_cannot_be_exported_is_refused(pretrained, classifier, exported, mo
     monkeypatch.setattr("gptcli.export.verify._MAX_MEAN_ERROR_IN_8_BITS", -1)
     assert "--precision fp32" in error_of("export", classifier, "--onnx", "--out", "out", status=1)
     monkeypatch.setattr("gptcli.export.onnx.find_spec", lambda name: None)
-    assert "pip install '.[onnx]'" in error_of("export", classifier, "--onnx", "--out", "out")
+    assert "pip install onnx onnx-ir onnxruntime" in error_of("export", classifier, "--onnx", "--out", "out")
     assert not Path("out").exists()
 
 
