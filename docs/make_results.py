@@ -54,9 +54,18 @@ def _spread(scores: list[dict[str, Any]]) -> tuple[float, str]:
     return values[0], f"{100 * low:.1f} to {100 * high:.1f}"
 
 
+def _machine(name: str, precision: str, **others: Any) -> str:
+    """Name a device by its maker and family, which are the first two words."""
+    return f"{' '.join(name.replace('(R)', '').split()[:2])}, {precision}"
+
+
+def _task_recipe(task: str) -> Any:
+    return yaml.safe_load((ROOT / f"recipes/tasks/{task}.yaml").read_bytes())
+
+
 def _task_row(task: str, results: Results, kinds: str) -> Row:
     """Every run of the task counts. The score is that on test where any run has one."""
-    recipe = yaml.safe_load((ROOT / f"recipes/tasks/{task}.yaml").read_bytes())
+    recipe = _task_recipe(task)
     row = {"Task": recipe["title"], "Metric": _METRICS[recipe["metrics"][0]]}
     row["Paper, on test"] = f"{_headline(recipe['paper']):.1f}"
     runs = [run for name, run in results.items() if re.fullmatch(rf"{task}-({kinds})", name)]
@@ -74,7 +83,7 @@ def _task_row(task: str, results: Results, kinds: str) -> Row:
         row["Training rows"] = f"{runs[0]['result']['train_examples']:,} of {recipe['published_sizes']['train']:,}"
     if "stopped_at_step" in runs[0]:
         row["Training rows"] = f"all, stopped at {runs[0]['stopped_at_step'] / runs[0]['steps']:.0%}"
-    machines = dict.fromkeys(f"{run['hardware']['name']}, {run['hardware']['precision']}" for run in runs)
+    machines = dict.fromkeys(_machine(**run["hardware"]) for run in runs)
     return row | {"Run on": "; ".join(machines)}
 
 
@@ -136,6 +145,29 @@ def _figure2_left(results: Results) -> list[Row]:
     return rows if runs else []
 
 
+def _from_scratch_scores(results: Results) -> list[Row]:
+    study = yaml.safe_load((ROOT / "recipes/studies/table5.yaml").read_bytes())
+    cells = [cell for cell in results.get("from-scratch", {}).get("cells", []) if cell["study"] == "table5"]
+    titles = {task: _task_recipe(task)["title"] for task in study["tasks"]}
+    rows = []
+    for variant in study["variants"] if cells else ():
+        scores = {cell["task"]: _headline(cell["metrics"]) for cell in cells if cell["variant"] == variant["name"]}
+        row = {"Variant": variant["title"]} | {titles[task]: f"{scores[task]:.1f}" for task in titles}
+        rows.append(row | {"Average": f"**{mean(scores.values()):.1f}**"})
+    return rows
+
+
+def _from_scratch_claims(results: Results) -> list[Row]:
+    """Leave out the zero-shot scores that ended at chance, which the picture shows."""
+    rows = []
+    for claim in results.get("from-scratch", {}).get("claims", []):
+        if claim["study"] == "table5" or claim["verdict"] != "no verdict":
+            paper = "" if claim["paper_difference"] is None else f"{100 * claim['paper_difference']:+.1f}"
+            row = {"Claim": claim["claim"], "Verdict": claim["verdict"], "Difference, with its interval": _gain(claim)}
+            rows.append(row | {"In the paper": paper})
+    return rows
+
+
 def _few_labels_short(results: Results) -> list[Row]:
     return _only(["Tool", "Mean", "Core-seconds each"], _rows_of_file(results.get("few-labels-400", {})))
 
@@ -166,6 +198,8 @@ _TABLES = {
     "paper-scores-short": _short_paper_scores,
     "table5": _table5,
     "figure2-left": _figure2_left,
+    "from-scratch-scores": _from_scratch_scores,
+    "from-scratch-claims": _from_scratch_claims,
 }
 
 
