@@ -74,6 +74,9 @@ def _verdicts(score: Score, baseline: str) -> Iterator[str]:
     worst, best = sorted(sign * end for end in score.interval)
     ours, trivial, ngrams = (values.get(name) for values in (score.metrics, score.baseline, score.bag_of_words))
     rival = "the majority class" if baseline == "majority class" else "always predicting the mean"
+    if name == "f1" and score.classes and 0 < 2 * (positive := score.classes[1]).examples <= score.examples:
+        trivial = 2 * positive.examples / (positive.examples + score.examples)  # the majority class has an F1 of 0
+        rival = f'always predicting "{positive.label}", whose F1 is {format_metric(name, trivial)}'
     if trivial is not None and ours is not None and sign * ours <= sign * trivial:
         yield f"This score is no better than {rival}."
     elif trivial is not None and worst <= sign * trivial:
