@@ -59,13 +59,13 @@ def _machine(name: str, precision: str, **others: Any) -> str:
     return f"{' '.join(name.replace('(R)', '').split()[:2])}, {precision}"
 
 
-def _task_recipe(task: str) -> Any:
-    return yaml.safe_load((ROOT / f"recipes/tasks/{task}.yaml").read_bytes())
+def _recipe(name: str) -> Any:
+    return yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_bytes())
 
 
 def _task_row(task: str, results: Results, kinds: str) -> Row:
     """Every run of the task counts. The score is that on test where any run has one."""
-    recipe = _task_recipe(task)
+    recipe = _recipe(f"tasks/{task}")
     row = {"Task": recipe["title"], "Metric": _METRICS[recipe["metrics"][0]]}
     row["Paper, on test"] = f"{_headline(recipe['paper']):.1f}"
     runs = [run for name, run in results.items() if re.fullmatch(rf"{task}-({kinds})", name)]
@@ -108,7 +108,7 @@ def _gain(difference: dict[str, Any]) -> str:
 
 
 def _table5(results: Results) -> list[Row]:
-    study = yaml.safe_load((ROOT / "recipes/studies/table5.yaml").read_bytes())
+    study = _recipe("studies/table5")
     papers = {variant["name"]: variant["paper"] for variant in study["variants"]}
     rows = []
     for ablation, variant in _ABLATIONS.items():
@@ -146,9 +146,9 @@ def _figure2_left(results: Results) -> list[Row]:
 
 
 def _from_scratch_scores(results: Results) -> list[Row]:
-    study = yaml.safe_load((ROOT / "recipes/studies/table5.yaml").read_bytes())
+    study = _recipe("studies/table5")
     cells = [cell for cell in results.get("from-scratch", {}).get("cells", []) if cell["study"] == "table5"]
-    titles = {task: _task_recipe(task)["title"] for task in study["tasks"]}
+    titles = {task: _recipe(f"tasks/{task}")["title"] for task in study["tasks"]}
     rows = []
     for variant in study["variants"] if cells else ():
         scores = {cell["task"]: _headline(cell["metrics"]) for cell in cells if cell["variant"] == variant["name"]}

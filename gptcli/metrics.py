@@ -29,6 +29,11 @@ def _f1(truth: np.ndarray, guess: np.ndarray) -> float:
     return 2 * right[1] / max(predicted[1] + actual[1], 1)
 
 
+def best_constant_f1(positives: int, examples: int) -> float:
+    """Return the F1 of always predicting the positive class, which is the best constant however rare that class is."""
+    return 2 * positives / (positives + examples)
+
+
 def _f1_micro(truth: np.ndarray, guess: np.ndarray) -> float:
     right, predicted, actual = _counts(truth, guess)
     return 2 * right.sum() / max(predicted.sum() + actual.sum(), 1)

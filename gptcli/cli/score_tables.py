@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gptcli.cli.terminal import literal, table
-from gptcli.metrics import find_metric
+from gptcli.metrics import best_constant_f1, find_metric
 from gptcli.results import Score, TextScore, ZeroShotResult, format_interval, format_metric, interval_of
 
 _MAX_CLASSES_SHOWN, _MAX_PAIRS_SHOWN, _MIN_EXAMPLES_FOR_ADVICE = 12, 5, 20
@@ -75,7 +75,7 @@ def _verdicts(score: Score, baseline: str) -> Iterator[str]:
     ours, trivial, ngrams = (values.get(name) for values in (score.metrics, score.baseline, score.bag_of_words))
     rival = "the majority class" if baseline == "majority class" else "always predicting the mean"
     if name == "f1" and score.classes and 0 < 2 * (positive := score.classes[1]).examples <= score.examples:
-        trivial = 2 * positive.examples / (positive.examples + score.examples)  # the majority class has an F1 of 0
+        trivial = best_constant_f1(positive.examples, score.examples)  # the majority class has an F1 of 0
         rival = f'always predicting "{positive.label}", whose F1 is {format_metric(name, trivial)}'
     if trivial is not None and ours is not None and sign * ours <= sign * trivial:
         yield f"This score is no better than {rival}."

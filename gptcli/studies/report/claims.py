@@ -9,7 +9,7 @@ from typing import Any
 from gptcli.data.tasks.recipe import Task
 from gptcli.data.tasks.splits import Split
 from gptcli.jobs.pretrain import UNIGRAM_MARGIN, PretrainPlan
-from gptcli.metrics import METRICS
+from gptcli.metrics import METRICS, best_constant_f1
 from gptcli.results import CellScore, ClaimResult, can_be_averaged
 from gptcli.runs.legacy import stored_settings
 from gptcli.scoring.intervals import Jackknife, difference_interval, jackknife
@@ -176,9 +176,8 @@ def _is_at_chance(task: Task, score: CellScore, split: Split) -> bool:
     if score.interval is None or score.predicts_one_class:
         return score.predicts_one_class
     chance = score.baseline.get(metric) or 0.0
-    if metric == "f1":  # its best constant answer is always "yes", however rare that is
-        positives = sum(example.label == 1 for example in split.examples)
-        chance = 2 * positives / (positives + len(split.examples))
+    if metric == "f1":
+        chance = best_constant_f1(sum(example.label == 1 for example in split.examples), len(split.examples))
     return score.interval[1] >= chance if METRICS[metric].sign < 0 else score.interval[0] <= chance
 
 
