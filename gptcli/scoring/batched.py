@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from threading import RLock
 from typing import TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from gptcli.system.memory import is_out_of_memory
 
 T = TypeVar("T")
 _CPU_TOKENS, _GPU_TOKENS = 2048, 32768
+_one_at_a_time = RLock()  # a pass swaps parts of the model for its batch, so threads must take turns
 
 
 def score_in_batches(
@@ -28,14 +30,15 @@ def score_in_batches(
     title: str | None,
 ) -> list[T]:
     """Return `score`'s result for every item, in order. `score` takes item numbers; `sizes` are the items' tokens."""
-    hardware = suited_to(model.transformer, hardware)
+    with _one_at_a_time:
+        hardware = suited_to(model.transformer, hardware)
     order = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     budget = _GPU_TOKENS if hardware.device.type == "cuda" else _CPU_TOKENS
     results: dict[int, T] = {}
     was_training = model.training
     model.eval()
     tracking = progress.track(title, sum(sizes)) if title else nullcontext(lambda done, status: None)
-    with torch.no_grad(), weights_unchanged(hardware.device), hardware.autocast(), tracking as advance:
+    with _one_at_a_time, torch.no_grad(), weights_unchanged(hardware.device), hardware.autocast(), tracking as advance:
         done = 0
         for numbers in MicroBatcher(budget, hardware.rank, hardware.processes).cut(order, [sizes[n] for n in order]):
             results.update(zip(numbers, _score_what_fits(score, numbers), strict=True))

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -101,6 +102,14 @@ def test_from_python_a_str_is_a_text_even_if_a_file_has_that_name(classifier):
     with pytest.raises(api.UsageError, match="as a Path or as file="):
         model.predict("new.csv", "out.csv")
     assert "Cannot read" in error_of("predict", classifier, "good")
+
+
+def test_threads_can_share_a_loaded_model(classifier):
+    model, texts = api.load(classifier), [f"{GOOD} " * (1 + number % 7) for number in range(60)]
+    expected = list(map(model.predict, texts))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(model.predict, texts)) == expected
+    assert list(map(model.predict, texts)) == expected
 
 
 def test_flags_that_cannot_apply_are_refused_or_pointed_out(classifier):
