@@ -78,8 +78,11 @@ class BagOfWords:
 
 def fit_ridge(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the weights, (features, outputs), and the bias, which is the mean of the targets."""
+    rows, bias = features.shape[0], targets.mean(axis=0)
+    if rows <= _MAX_ROWS_TO_SOLVE_EXACTLY:  # importing scikit-learn would take longer than solving this
+        gram = (features @ features.T).toarray() + _RIDGE_PENALTY * np.eye(rows)
+        return features.T @ np.linalg.solve(gram, targets - bias), bias
     from sklearn.linear_model import ridge_regression
 
-    solver = "cholesky" if features.shape[0] <= _MAX_ROWS_TO_SOLVE_EXACTLY else "sparse_cg"
-    weights = ridge_regression(features, targets - targets.mean(axis=0), _RIDGE_PENALTY, solver=solver, tol=1e-2)
-    return weights.reshape(targets.shape[1], -1).T, targets.mean(axis=0)
+    weights = ridge_regression(features, targets - bias, _RIDGE_PENALTY, solver="sparse_cg", tol=1e-2)
+    return weights.reshape(targets.shape[1], -1).T, bias

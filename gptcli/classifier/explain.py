@@ -6,7 +6,6 @@ from typing import cast
 
 import regex
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from gptcli.classifier.features import FeatureExtractor
 from gptcli.data.tasks.examples import Example, Label, Schema
@@ -46,6 +45,8 @@ def _score(label: Label, prediction: Prediction) -> float:
 def nearest_examples(example: Example, train: list[Example], schema: Schema, predictor: Predictor) -> list[Neighbour]:
     """Return the nearest training examples, by the centred cosine similarity of the vectors that the head reads."""
     if len(train) > MAX_CANDIDATES:  # the model would take minutes to read them all, so TF-IDF makes a shortlist
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
         texts = ["\n".join(one.texts + one.choices)[:2000] for one in (example, *train)]
         grams = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), sublinear_tf=True).fit_transform(texts)
         overlap = (grams[1:] @ grams[0].T).toarray()[:, 0]

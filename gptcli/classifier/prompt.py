@@ -14,7 +14,6 @@ from gptcli.data.tasks.examples import Example, Format
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tasks.recipe import Task
 from gptcli.errors import UsageError
-from gptcli.runs.configs import count_parameters
 from gptcli.runs.models import StoredModel
 from gptcli.scoring.predictions import Predictor
 from gptcli.settings import PROMPT_MODEL, FinetuneSettings
@@ -88,7 +87,7 @@ def layers_to_keep(format: Format, base: StoredModel) -> int | None:
 
 
 def _is_large(base: StoredModel) -> bool:
-    return count_parameters(base.config) >= RECIPE.min_parameters
+    return base.parameters >= RECIPE.min_parameters
 
 
 def prompt_pieces(prompt: str, format: Format) -> list[str]:

@@ -11,7 +11,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 import torch
-from safetensors.torch import load, load_file
+from safetensors import safe_open
+from safetensors.torch import load
 from torch import Tensor
 
 from gptcli.data.tasks.duplicates import SeenRows
@@ -28,7 +29,7 @@ from gptcli.model.weights.transfer import assemble
 from gptcli.records import as_list
 from gptcli.runs import legacy
 from gptcli.runs.checkpoints import Checkpoints, Unfinished
-from gptcli.runs.configs import read_config
+from gptcli.runs.configs import count_parameters, read_config
 from gptcli.runs.examples import EXAMPLES_FILE, SEEN_FILE, find_data, seen_rows, write_seen
 from gptcli.runs.exported import EXPORT_FILE, read_export
 from gptcli.runs.folder import resume_command
@@ -72,6 +73,10 @@ class StoredModel:
         if tokenizer.size > self.config.vocab_size or (recorded and recorded != tokenizer.fingerprint):
             raise UsageError(f"The tokenizer in {self.name} is not the one that its weights were trained with.")
         return tokenizer
+
+    @cached_property
+    def parameters(self) -> int:
+        return count_parameters(self.config)
 
     @property
     def shape_fingerprint(self) -> str:
@@ -265,7 +270,9 @@ def _read_weights(files: list[Path], mapped: bool) -> dict[str, Tensor]:
             if path.suffix == ".bin":
                 weights |= torch.load(path, "cpu", weights_only=True)
             else:
-                weights |= load_file(path, backend="mmap" if mapped else "pread")
+                with safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
+                    for key in file.offset_keys():  # each is cloned at once, so that the weights are never held twice
+                        weights[key] = file.get_tensor(key) if mapped else file.get_tensor(key).clone()
         except Exception as error:
             cause = "is damaged, or holds more than plain tensors"
             raise UsageError(f"{path} {cause}. Restore or download it again.") from error

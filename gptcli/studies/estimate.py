@@ -8,7 +8,6 @@ from pathlib import Path
 
 from gptcli.errors import UsageError
 from gptcli.jobs.pretrain import PretrainPlan
-from gptcli.runs.configs import count_parameters
 from gptcli.studies.cell import Cell
 from gptcli.studies.expand import Experiment
 from gptcli.training.estimate import Estimator
@@ -86,7 +85,7 @@ def announce(experiment: Experiment) -> float:
 
 def lstm_caveats(models: list[Cell]) -> list[str]:
     """Say, if an LSTM is compared with a Transformer, that the paper's finding rests on far more text and compute."""
-    sizes = {m.model.config.backbone: count_parameters(m.model.config) for m in models[::-1] if not m.unavailable}
+    sizes = {m.model.config.backbone: m.model.parameters for m in models[::-1] if not m.unavailable}
     if not {"lstm", "transformer"} <= sizes.keys():
         return []
     return [

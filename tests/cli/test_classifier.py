@@ -4,11 +4,15 @@ import random
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 import transformers as hf
+from scipy import sparse
+from sklearn.linear_model import ridge_regression
 
 from gptcli import api
+from gptcli.classifier import baseline
 from gptcli.data.tasks.examples import Example
 from gptcli.data.tasks.inputs import Inputs
 from gptcli.data.tokenizer import Tokenizer
@@ -154,3 +158,13 @@ def test_a_loaded_model_predicts_every_item_without_loading_again(classifier, mo
         found = model.predict(data, probabilities=True).predictions
         assert len(found) == 4 and [found[n]["prediction"] for n in (0, 3)] == ["Good", "Bad"]
         assert list(found[0]) == ["prediction", "confidence", "out_of_scope", "probability_Bad", "probability_Good"]
+
+
+@pytest.mark.parametrize("shape", [(30, 200), (200, 30)])
+def test_the_baselines_own_solver_equals_scikit_learns(shape, monkeypatch):
+    features = sparse.random(*shape, density=0.2, format="csr", random_state=0)
+    targets = np.random.default_rng(0).normal(size=(shape[0], 3))
+    expected = ridge_regression(features, targets - targets.mean(axis=0), baseline._RIDGE_PENALTY, solver="cholesky").T
+    np.testing.assert_allclose(baseline.fit_ridge(features, targets)[0], expected, atol=1e-9)
+    monkeypatch.setattr(baseline, "_MAX_ROWS_TO_SOLVE_EXACTLY", 0)
+    np.testing.assert_allclose(baseline.fit_ridge(features, targets)[0], expected, atol=0.05)

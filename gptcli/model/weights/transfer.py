@@ -1,6 +1,7 @@
 """Build a model from stored weights, and transfer, remove or freeze some of its layers."""
 
 import re
+from collections import Counter
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +44,7 @@ def grow_output_layer(weights: dict[str, Tensor], new_tokens: range) -> None:
 def assemble(
     kind: type[Model], config: GptcliConfig, weights: dict[str, Tensor], name: str, mapped: bool = False
 ) -> Model:
-    """Build the model with exactly these weights, in fp32. A missing or unexpected tensor is refused.
+    """Build the model from exactly these weights, which it takes over. A missing or unexpected tensor is refused.
 
     A `mapped` model uses the tensors where they lie in their file, and only its task head. Its next-token logits are
     not checked, as that would read the whole embedding table.
@@ -56,11 +57,20 @@ def assemble(
     if errors:
         more = f", and {len(errors) - 3} more" if len(errors) > 3 else ""
         raise UsageError(f"The weights of {name} do not fit its config.json: {', '.join(errors[:3])}{more}.")
-    if not mapped:  # the file may be replaced later. Each tensor is released once it is copied, to save memory.
-        weights = {key: torch.empty(shape).copy_(weights.pop(key)) for key, shape in expected.items()}
+    if not mapped:
+        _move_to_own_memory(weights)
     model.load_state_dict({key: tensor.float() for key, tensor in weights.items()}, assign=True)
     model.eval().transformer.verify(name, check_logits=not mapped)
     return model
+
+
+def _move_to_own_memory(weights: dict[str, Tensor]) -> None:
+    """Copy each tensor that lies in a file, which may be replaced later, or shares its memory, or is transposed."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in weights.values())
+    for key, tensor in weights.items():
+        storage = tensor.untyped_storage()  # only memory that torch has allocated is resizable
+        if not storage.resizable() or users[storage.data_ptr()] > 1 or not tensor.is_contiguous():
+            weights[key] = torch.empty(tensor.shape).copy_(tensor)
 
 
 def start_task_model(
@@ -73,9 +83,10 @@ def start_task_model(
     """
     kind = task_model_class(config)
     weights = {key: tensor for key, tensor in pretrained.items() if key.startswith("transformer.")}
+    del pretrained  # so that the tensors which are replaced or left out are freed
     weights = {key: tensor for key, tensor in weights.items() if depth_of(key, config) < config.n_layer}
     empty = without_weights(kind, config)
-    if (key := embeddings_key(empty)) in weights:
+    if new_tokens and (key := embeddings_key(empty)) in weights:
         known = weights[key][: new_tokens.start].float()
         is_tied = "transformer.lm_head.weight" not in weights
         new = (config.initializer_range if is_tied else known.std()) * torch.randn(len(new_tokens), known.shape[1])
