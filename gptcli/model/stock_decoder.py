@@ -16,6 +16,7 @@ from gptcli.model.backbone import GptcliModel
 from gptcli.model.config import GptcliConfig
 from gptcli.model.fast.attention import flat_attention
 from gptcli.model.fast.batch import FlatBatch
+from gptcli.model.fast.elementwise import elementwise_kernels
 from gptcli.model.fast.packing import merge, pack
 from gptcli.model.weights.decoder_config import logit_scale, may_run_flat, stock_config_of
 
@@ -51,7 +52,8 @@ class StockDecoder(GptcliModel):
         if not self.attends_flat:
             return self.run_padded(batch)
         embeddings = self.get_input_embeddings()(batch.tokens)
-        output = self.run(embeddings[None], "gptcli_flat", position_ids=batch.positions[None], flat_batch=batch)
+        with elementwise_kernels(self.decoder):
+            output = self.run(embeddings[None], "gptcli_flat", position_ids=batch.positions[None], flat_batch=batch)
         return output.last_hidden_state[0]
 
     def hidden_states(

@@ -10,13 +10,17 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from gptcli.data.batching import MicroBatcher
 from gptcli.data.corpus.batches import TextBatches
 from gptcli.data.tokenizer import Tokenizer
-from gptcli.model import stock_decoder
+from gptcli.model import GptcliForCausalLM, stock_decoder
+from gptcli.model.fast import elementwise
 from gptcli.model.weights.decoder_config import FLAT_FAMILIES
+from gptcli.model.weights.transfer import assemble
 from gptcli.runs.models import find_model
 from gptcli.settings import Execution, PretrainSettings, Training
 from gptcli.system.hardware import Hardware
+from gptcli.training.agreement import loss_and_gradient
 from gptcli.training.loop import open_trainer
 from gptcli.training.sizing import choose_size
 from tests.support import MICRO, error_of, prose, read_lines, read_rows, run, run_json, sets, write_task
@@ -233,3 +237,47 @@ def test_a_decoder_trains_in_bf16_as_in_fp32(family):
     command += ["--lora", 2, "--steps", 2, *sets(dropout=0, head_dropout=0)]
     exact, rounded = (run_json(*command, "--precision", name, "--out", name)["train_loss"] for name in ("fp32", "bf16"))
     assert exact != rounded == pytest.approx(exact, rel=0.02)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+@pytest.mark.parametrize("family", elementwise._ROTATION_SIGNS)
+def test_the_elementwise_kernels_run_and_match_the_librarys_own_code(family, precision, tolerance, monkeypatch):
+    save_decoder(family)
+    model = find_model("stock").language_model(dropout=0.0).train()
+    (batch,) = TextBatches(np.arange(3000) * 7 % 280, 40, 0.01, 3, 0).micro_batches(0, MicroBatcher(1000))
+
+    def measure():
+        with torch.profiler.profile() as profile:
+            results = loss_and_gradient(model, batch, Hardware("cpu", precision))
+        return results, {event.name for event in profile.events()}
+
+    actual, operations = measure()
+    kernels = {"_RMSNorm", "_Rotation", "_SquaredReLU" if family == "nanochat" else "_SwiGLU"}
+    assert kernels <= operations
+    monkeypatch.setattr(elementwise, "_ROTATION_SIGNS", {})
+    expected, operations = measure()
+    assert not kernels & operations
+    for one, other in zip(actual, expected, strict=True):
+        assert (one - other).norm() <= tolerance * other.norm()
+
+
+@pytest.mark.parametrize("name", ["stock", "runs/a"])
+def test_a_loaded_model_outlasts_its_file_being_written_over(name):
+    save_decoder("llama")
+    run("finetune", "--train", write_task("a.csv", "classification", 12), "--model", "stock", "--steps", 1)
+    model = find_model(name).language_model()
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    for path in Path(name).glob("*.safetensors"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_weights_that_were_saved_as_one_tensor_are_trained_apart():
+    save_decoder("llama")
+    stored = find_model("stock")
+    weights = {key: tensor.clone() for key, tensor in stored.weights().items()}
+    weights["transformer.lm_head.weight"] = weights["transformer.decoder.embed_tokens.weight"]
+    model = assemble(GptcliForCausalLM, stored.config, weights, "stock")
+    model.get_output_embeddings().weight.data.zero_()
+    assert model.get_input_embeddings().weight.all()

@@ -49,6 +49,19 @@ def test_banded_attention_with_dropout_equals_the_plain_formula_under_the_same_m
     torch.testing.assert_close(*(torch.autograd.grad(output, qkv, direction) for output in (actual, expected)))
 
 
+@pytest.mark.parametrize("shared", [0, 5])
+def test_banded_attention_equals_sdpa_with_grouped_heads_and_a_shared_prefix(shared):
+    torch.manual_seed(0)
+    shapes = [(2, 4, 150, 8), *[(2, 2, shared + 150, 8)] * 2]
+    given = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    visible = torch.ones(2, 1, 150, shared + 150, dtype=torch.bool).tril(shared) if shared else None
+    banded = attention.attention_kernel(*(x.double() for x in given), visible, 0.0).float()  # fp32 takes SDPA
+    sdpa = attention.attention_kernel(*given, visible, 0.0)
+    torch.testing.assert_close(banded, sdpa)
+    direction = torch.randn_like(sdpa)
+    torch.testing.assert_close(*(torch.autograd.grad(output, given, direction) for output in (banded, sdpa)))
+
+
 def test_sdpa_may_not_choose_cudnn(monkeypatch):
     allowed = []
     monkeypatch.setattr(

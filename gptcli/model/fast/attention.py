@@ -1,8 +1,8 @@
 """The attention kernel, which replaces the formula `attention` in transformer.py on a flat batch.
 
-GPUs use the fused kernels of SDPA, and so do CPUs when scoring. To train on a CPU, SDPA with dropout would fall back
-to fp32 and the full square of scores. There, each band of queries is multiplied only with the keys up to its end,
-and the backward pass is written by hand.
+It is mostly the fused kernels of SDPA. To train on a CPU, though, SDPA with dropout would fall back to fp32 and the
+full square of scores, and its backward pass is slow in a low precision. In those two cases, each band of queries is
+multiplied only with the keys up to its end, and the backward pass is written by hand.
 
 Axes: N tokens, R rows, H heads, G heads of keys and values, L length, D the width of a head, Q the queries of a band,
 E the keys up to its end.
@@ -43,7 +43,7 @@ def attention_kernel(queries: Tensor, keys: Tensor, values: Tensor, visible: Ten
     have fewer heads than the queries (grouped-query attention), and may begin with a shared prefix.
     """
     is_cpu = queries.device.type == "cpu"
-    if is_cpu and values.requires_grad:
+    if is_cpu and values.requires_grad and (p or values.dtype != torch.float32):
         if values.dtype == torch.float16:  # scores can pass its largest number, so fused kernels hold them in fp32 too
             with torch.autocast("cpu", enabled=False):
                 return attention_kernel(queries.float(), keys.float(), values.float(), visible, p).half()

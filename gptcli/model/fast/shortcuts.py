@@ -18,20 +18,24 @@ _PER_TOKEN = ("mlp", "attn.c_proj", "self_attn.q_proj", "self_attn.o_proj", "sel
 
 
 @contextmanager
-def _with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     with ExitStack() as stack:
         for module, forward in forwards.items():
             stack.enter_context(patch.object(module, "forward", forward))
         yield
 
 
+def is_fixed(block: nn.Module) -> bool:
+    """Tell whether a block is compiled or recomputed, and so has to be the same in every pass."""
+    return block.training and ("forward" in vars(block) or getattr(block, "gradient_checkpointing", False))
+
+
 def last_block_only_at(backbone: GptcliModel, tokens: Tensor) -> AbstractContextManager[None]:
     """Run the last block for these tokens alone. The other tokens supply only their keys and values."""
-    block = backbone.blocks[-1]
-    if block.training and ("forward" in vars(block) or getattr(block, "gradient_checkpointing", False)):
-        return nullcontext()  # a compiled or recomputed block has to be the same each time
+    if is_fixed(block := backbone.blocks[-1]):
+        return nullcontext()
     parts = [part for name, part in block.named_modules() if name in _PER_TOKEN]
-    return _with_forwards({part: partial(_only_at, tokens, part.forward) for part in parts})
+    return with_forwards({part: partial(_only_at, tokens, part.forward) for part in parts})
 
 
 def _only_at(tokens: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -41,11 +45,11 @@ def _only_at(tokens: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> 
 
 def cached_first_blocks(backbone: GptcliModel, count: int, states: Tensor) -> AbstractContextManager[None]:
     """Skip the first `count` blocks, which are frozen, and use their cached output `states`."""
-    return _with_forwards({block: lambda x, *_, **__: states.view_as(x) for block in backbone.blocks[:count]})
+    return with_forwards({block: lambda x, *_, **__: states.view_as(x) for block in backbone.blocks[:count]})
 
 
 def compiled_blocks(backbone: GptcliModel) -> AbstractContextManager[None]:
-    return _with_forwards({block: _compiled_for_training(block) for block in backbone.blocks})
+    return with_forwards({block: _compiled_for_training(block) for block in backbone.blocks})
 
 
 def _compiled_for_training(block: nn.Module) -> Callable[..., Any]:
