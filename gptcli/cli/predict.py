@@ -22,7 +22,7 @@ OPTIONS = {
     "file": o.argument(str, "CSV, TSV, JSON, JSON Lines, Parquet or xlsx, or - for standard input.", None),
     "text": o.option(list[str], "TEXT", "A text, in place of a file. Repeatable; a pair takes two."),
     "labels": o.option(str, "A,B,C", "Classify into these classes by the meaning of their names, with no training."),
-    "out": o.option(Path, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
+    "out": o.option(Path, "FILE", "A .csv, .tsv, .xlsx, .jsonl or .parquet file. Default: print, as CSV in a pipe."),
     "probabilities": o.switch("--probabilities", "Add a column with the probability of each class."),
     "threshold": o.THRESHOLD,
     "overwrite": o.switch("--overwrite", "Replace the output file if it exists."),

@@ -34,7 +34,7 @@ def test_the_libraries_load_without_scipy_and_leave_it_and_the_garbage_collector
 
 
 @pytest.mark.parametrize(
-    ("own", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")]
+    ("own", "spins"), [({}, "3000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")]
 )
 def test_idle_threads_spin_briefly_unless_the_user_has_chosen(own, spins):
     code = "import gptcli, os; print(os.environ.get('GOMP_SPINCOUNT'))"

@@ -169,7 +169,7 @@ class StudyScores:
                 score, paper = _on_one_line(self.average(variant, step)), format_metric("", self.paper_average(variant))
                 rows.append(["" if number else "Average", title, score, paper, "-", "-"])
         baseline = self.baseline_name(self.tasks).replace(" ", "\n", 1)
-        header = ["Task", "Variant", "Score", "Paper\n(test)", "Bag of\nwords", baseline]
+        header = ["Task", "Variant", "Score", "Paper\n(test)", "TF-IDF\nbaseline", baseline]
         return TextTable(header, rows, left=2).without_empty(*header[3:])
 
     def averaged_columns(self) -> list[Column]:
