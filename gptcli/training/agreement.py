@@ -53,6 +53,8 @@ def kernel_error(hardware: Hardware, format: Format | None, **changes: Any) -> f
     shape |= {} if shape.get("stock") else {"n_embd": 32, "n_head": 2}
     shape |= {"dropout": 0.0, "head_dropout": 0.0, "initializer_range": 0.1, "target_mean": 0.0, "target_std": 1.0}
     shape |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": _tokenizer().task_ids[1]}
+    if hardware.device.type == "cpu" and not shape.get("stock"):
+        shape["dropout"] = 1e-9  # this drops nothing, but selects the attention kernel that dropout needs
     config = GptcliConfig(**shape, task_format=format)
     plain = task_model_class(config)(config) if format else GptcliForCausalLM(config)
     if config.lora_rank and isinstance(plain, TaskModel):

@@ -33,7 +33,9 @@ def test_a_broken_kernel_and_a_broken_resume_fail(monkeypatch):
     monkeypatch.setattr(attention._BandedAttention, "backward", lambda ctx, grad: backward(ctx, 2 * grad))
     monkeypatch.setattr(Optimizer, "load", lambda self, tensors: None)
     result = json.loads(run("check", "--device", "cpu", "--json", status=1).stdout)
-    assert not result["passed"] and {row["name"] for row in result["checks"] if row["passed"]} == {"LSTM", "Dropout"}
+    passed = [(row["name"], row["precision"]) for row in result["checks"] if row["passed"] and row["name"] != "LSTM"]
+    with_sdpa = [("Llama with a prompt and LoRA", precision) for precision in ("fp32", "fp16")]
+    assert not result["passed"] and passed == [*with_sdpa, ("Dropout", "fp32")]
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((9, 0), "bf16")])

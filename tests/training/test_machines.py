@@ -83,7 +83,9 @@ def test_compile_reaches_every_kind_of_backbone(kind, pretrain, monkeypatch):
         save_decoder("llama")
     models = {"stock": ["--model", "stock"], "lstm": [*MICRO, *sets(backbone="lstm")]}
     command = [*pretrain, *models.get(kind, [*MICRO, *sets(backbone="stock")])]  # what --preset auto builds
-    assert run_json(*command, "--compile")["train_loss"] == run_json(*command, "--out", "plain")["train_loss"]
+    command += ["--precision", "fp32"]  # a compiled block goes without some kernels, and so rounds differently
+    plain = run_json(*command, "--out", "plain")["train_loss"]
+    assert run_json(*command, "--compile")["train_loss"] == pytest.approx(plain, rel=1e-5)
     assert len(blocks) == find_model("plain").config.n_layer
 
 
